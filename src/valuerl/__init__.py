@@ -1,0 +1,53 @@
+"""Fast off-policy deep reinforcement learning, with numbers you can trust."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from valuerl.agents.rules import Rule as Rule
+    from valuerl.agents.rules import Values as Values
+    from valuerl.envs.source import make_env as make_env
+    from valuerl.envs.wrappers import ActionDisturb as ActionDisturb
+    from valuerl.envs.wrappers import StateNoise as StateNoise
+    from valuerl.errors import RunError as RunError
+    from valuerl.errors import UsageError as UsageError
+    from valuerl.runs.api import Run as Run
+    from valuerl.runs.api import drop_replay as drop_replay
+    from valuerl.runs.api import resume as resume
+    from valuerl.runs.api import train as train
+    from valuerl.runs.evaluation import Evaluation as Evaluation
+    from valuerl.runs.policy import Policy as Policy
+    from valuerl.runs.policy import load as load
+    from valuerl.runs.scoring import evaluate as evaluate
+
+# Imported on first use, so that `valuerl --help` and reports never wait for JAX.
+_HOMES = {
+    "ActionDisturb": "envs.wrappers",
+    "Evaluation": "runs.evaluation",
+    "Policy": "runs.policy",
+    "Rule": "agents.rules",
+    "Run": "runs.api",
+    "RunError": "errors",
+    "StateNoise": "envs.wrappers",
+    "UsageError": "errors",
+    "Values": "agents.rules",
+    "drop_replay": "runs.api",
+    "evaluate": "runs.scoring",
+    "load": "runs.policy",
+    "make_env": "envs.source",
+    "resume": "runs.api",
+    "train": "runs.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("valuerl")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'valuerl' has no attribute {name!r}")
+    return getattr(import_module(f"valuerl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from valuerl.cli.main import main
+
+raise SystemExit(main())

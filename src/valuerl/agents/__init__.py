@@ -1,0 +1,1 @@
+"""Models, and the losses that train them."""

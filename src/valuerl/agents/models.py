@@ -1,0 +1,218 @@
+"""Models: the weights of an agent, and all that a policy needs to act.
+
+Except for images, every method runs on NumPy arrays as well as on JAX's.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from valuerl import behaviors
+from valuerl.arrays import Array, Observation
+from valuerl.equations import entropy, mask_illegal, softmax, squashed_gaussian
+from valuerl.networks.heads import Head, duel
+from valuerl.networks.inputs import Inputs, Scaler, as_vector, encode
+from valuerl.networks.network import Network
+from valuerl.networks.pytree import pytree, static
+from valuerl.spaces.described import Spaces
+
+LOG_STD_RANGE = (-10.0, 2.0)
+Mask = Bool[Array, "batch flags"] | None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Enough to rebuild a model, with no environment, settings or rule at hand."""
+
+    family: Literal["q", "discrete-sac", "sac"]
+    spaces: Spaces
+    hidden: tuple[int, ...]
+    head: Head
+    critics: int = 1  # A Q agent's members, or an actor-critic's critics.
+    soft: bool = False
+    epsilon: float = 0.0  # Share of random actions when a model that is not soft samples.
+    normalize: bool = False
+    layer_norm: bool = False
+    dueling: bool = False
+    noisy: bool = False
+
+
+class Choice(NamedTuple):
+    action: Shaped[Array, "batch ..."]
+    q: Float[Array, " batch"]  # Of that action.
+    entropy: Float[Array, " batch"]  # Of the policy that chose it.
+
+
+@pytree
+class Model:
+    architecture: Architecture = static()
+    scalers: tuple[Scaler | None, ...]
+    critics: tuple[Network, ...]
+    actor: Network | None
+    log_alpha: Float[Array, ""] | None
+
+    def inputs(self, observation: Observation) -> Inputs:
+        return encode(self.architecture.spaces.leaves, self.scalers, observation)
+
+    def having_seen(self, observation: Observation) -> Self:
+        """The model with these observations counted in its input scaling."""
+        leaves = zip(self.architecture.spaces.leaves, self.scalers, observation, strict=True)
+        scalers = (scaler and scaler.updated(as_vector(leaf, x)) for leaf, scaler, x in leaves)
+        return replace(self, scalers=tuple(scalers))
+
+    def member(self, index: int) -> Self:
+        architecture = replace(self.architecture, critics=1)
+        return replace(self, architecture=architecture, critics=(self.critics[index],))
+
+    @property
+    def alpha(self) -> Float[Array, ""]:
+        assert self.log_alpha is not None, "Only a soft model has an α."
+        return self.log_alpha.__array_namespace__().exp(self.log_alpha)
+
+    def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, "batch ..."]:
+        raise NotImplementedError
+
+    def choose(
+        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
+    ) -> Choice:
+        """Act by the soft policy, or else ε-greedily. `noise` comes from `draw_noise`."""
+        raise NotImplementedError
+
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
+        raise NotImplementedError
+
+
+class DiscreteModel(Model):
+    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        raise NotImplementedError
+
+    def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        """What the greedy policy maximises."""
+        raise NotImplementedError
+
+    def soft_policy(
+        self, preferences: Float[Array, "batch actions"]
+    ) -> Float[Array, "batch actions"]:
+        raise NotImplementedError
+
+    def legal(self, mask: Mask) -> Bool[Array, "batch actions"] | None:
+        return self.architecture.spaces.actions.legal(mask)  # type: ignore[union-attr]
+
+    def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, " batch"]:
+        return mask_illegal(self.preferences(self.inputs(observation)), self.legal(mask)).argmax(-1)
+
+    def choose(
+        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
+    ) -> Choice:
+        inputs, legal = self.inputs(observation), self.legal(mask)
+        preferences = mask_illegal(self.preferences(inputs), legal)
+        if soft or epsilon:
+            p = self.soft_policy(preferences) if soft else behaviors.greedy(preferences)
+            action = behaviors.draw(behaviors.with_random_actions(p, epsilon, legal), noise)
+        else:
+            action = preferences.argmax(-1)
+        q = preferences if self.actor is None else self.q_values(inputs)
+        return Choice(action, q[np.arange(len(q)), action], entropy(p) if soft else noise[:, 0] * 0)
+
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch 1"]:
+        return rng.random((*batch, 1), np.float32)
+
+
+@pytree
+class QModel(DiscreteModel):
+    def outputs(self, critic: Network, inputs: Inputs) -> Float[Array, "batch actions atoms"]:
+        flat = critic(inputs)
+        outputs = flat.reshape(flat.shape[0], -1, self.architecture.head.atoms)
+        return duel(outputs) if self.architecture.dueling else outputs
+
+    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        first, *others = (
+            self.architecture.head.mean(self.outputs(c, inputs)) for c in self.critics
+        )
+        return sum(others, first) / len(self.critics) if others else first
+
+    preferences = q_values
+
+    def soft_policy(
+        self, preferences: Float[Array, "batch actions"]
+    ) -> Float[Array, "batch actions"]:
+        return softmax(preferences / self.alpha)
+
+
+def lowest(values: list[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:
+    return values[0].__array_namespace__().stack(values).min(0)
+
+
+@pytree
+class DiscreteActorCritic(DiscreteModel):
+    actor: Network
+
+    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        return lowest([critic(inputs) for critic in self.critics])
+
+    def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        return self.actor(inputs)
+
+    def soft_policy(
+        self, preferences: Float[Array, "batch actions"]
+    ) -> Float[Array, "batch actions"]:
+        return softmax(preferences)
+
+
+@pytree
+class GaussianActorCritic(Model):
+    actor: Network
+
+    def q_values(
+        self, inputs: Inputs, action: Float[Array, "batch size"]
+    ) -> Float[Array, " batch"]:
+        return lowest([critic(inputs, action)[:, 0] for critic in self.critics])
+
+    def sample(
+        self, inputs: Inputs, noise: Float[Array, "batch size"]
+    ) -> tuple[Float[Array, "batch size"], Float[Array, " batch"]]:
+        """An action in [−1, 1], and its log-density."""
+        outputs, size = self.actor(inputs), noise.shape[-1]
+        return squashed_gaussian(outputs[:, :size], outputs[:, size:].clip(*LOG_STD_RANGE), noise)
+
+    def best_action(self, observation: Observation, mask: Mask) -> Float[Array, "batch size"]:
+        outputs = self.actor(self.inputs(observation))
+        return outputs.__array_namespace__().tanh(outputs[:, : outputs.shape[1] // 2])
+
+    def choose(
+        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
+    ) -> Choice:
+        if not soft:  # Q holds entropy, so it says nothing about the greedy policy's return.
+            return Choice(
+                self.best_action(observation, mask), noise[:, 0] * np.nan, noise[:, 0] * 0
+            )
+        inputs = self.inputs(observation)
+        action, log_density = self.sample(inputs, noise)
+        return Choice(action, self.q_values(inputs, action), -log_density)
+
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch size"]:
+        return rng.standard_normal((*batch, self.architecture.spaces.actions.size), np.float32)
+
+
+def create_model(architecture: Architecture, rng: np.random.Generator, alpha: float = 1) -> Model:
+    a, actions = architecture, architecture.spaces.actions.size
+
+    def network(outputs: int, extra_inputs: int = 0) -> Network:
+        options = {"layer_norm": a.layer_norm, "noisy": a.noisy}
+        leaves = a.spaces.leaves
+        return Network.create(rng, leaves, a.hidden, outputs, extra_inputs=extra_inputs, **options)
+
+    scalers = tuple(
+        Scaler.create(leaf.width) if a.normalize and leaf.kind == "vector" else None
+        for leaf in a.spaces.leaves
+    )
+    log_alpha = np.array(np.log(alpha), np.float32) if a.soft else None
+    if a.family == "sac":
+        critics = tuple(network(1, extra_inputs=actions) for _ in range(a.critics))
+        return GaussianActorCritic(a, scalers, critics, network(2 * actions), log_alpha)
+    critics = tuple(network((actions + a.dueling) * a.head.atoms) for _ in range(a.critics))
+    if a.family == "discrete-sac":
+        return DiscreteActorCritic(a, scalers, critics, network(actions), log_alpha)
+    return QModel(a, scalers, critics, None, log_alpha)

@@ -1,0 +1,117 @@
+"""The one Q agent. Its rule says how the next state is valued."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Bool, Float
+
+from valuerl.agents.agent import Acted, Agent, Exploration, Losses, act_discretely, of_action
+from valuerl.agents.models import Mask, Model, QModel
+from valuerl.agents.rules import Rule, Values
+from valuerl.arrays import Array, Observation
+from valuerl.equations import mask_illegal, munchausen_bonus
+from valuerl.errors import UsageError
+from valuerl.networks.heads import Target
+from valuerl.networks.layers import noise_size, perturb
+from valuerl.networks.network import Network
+from valuerl.replay.ring import Batch
+
+Outputs = Float[Array, "members actions atoms"]
+# All that the networks say of one state: the online outputs, the target outputs, the legal actions.
+State = tuple[Outputs, Outputs, Bool[Array, " actions"] | None]
+
+
+@dataclass(frozen=True)
+class QAgent(Agent):
+    rule: Rule
+
+    @property
+    def initial_alpha(self) -> float:
+        return self.rule.entropy_weight() or 1.0
+
+    def learning_noise_size(self, model: Model) -> int:
+        return 2 * noise_size(model.critics)
+
+    def actors(self, model: Model) -> list[Model]:
+        if self.settings.acting == "mean":
+            return [model]
+        return [model.member(index) for index in range(len(model.critics))]
+
+    def act(self, model: QModel, observation: Observation, mask: Mask, how: Exploration) -> Acted:
+        return act_discretely(model, observation, mask, how, self.settings.behavior == "boltzmann")
+
+    def loss(
+        self,
+        model: QModel,
+        targets: tuple[Network, ...],
+        batch: Batch,
+        weights: Float[Array, " batch"],
+        noise: Float[Array, " n"],
+    ) -> Losses:
+        members, targets = perturb((model.critics, stop_gradient(targets)), noise)
+
+        # The compiler drops the passes that the rule doesn't read, and all members share the rest.
+        def evaluate(observation: Observation, mask: Mask) -> State:
+            inputs = model.inputs(observation)
+            online, target = (
+                jnp.stack([model.outputs(network, inputs) for network in networks], 1)
+                for networks in (members, targets)
+            )
+            return online, target, model.legal(mask)
+
+        now = evaluate(batch.observation, batch.mask)
+        after = stop_gradient(evaluate(batch.next_observation, batch.next_mask))
+        transitions = (now, batch.action, batch.reward, batch.discount, after)
+        each = [jax.vmap(partial(self._member_loss, i))(*transitions) for i in range(len(members))]
+        loss, q, errors = (sum(terms) for terms in zip(*each, strict=True))
+        return Losses((weights * loss).mean(), jnp.mean(q) / len(each), errors / len(each))
+
+    def _member_loss(
+        self, member: int, now: State, action: Array, reward: Array, discount: Array, after: State
+    ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
+        """One member's loss, Q-value and error, for one transition."""
+        head, q = self.architecture.head, self._values(member, now)
+        if self.settings.munchausen:
+            bonus = munchausen_bonus(of_action(q.target, action), self.rule.value(q))
+            reward += self.settings.munchausen * stop_gradient(bonus)
+        target = self._target(member, reward, discount, after)
+        taken = of_action(now[0][member], action)
+        loss, error = head.loss(taken, target)
+        return loss + self._scalar("extra_loss", q, action), head.mean(taken), error
+
+    def _target(self, member: int, reward: Array, discount: Array, after: State) -> Target:
+        q = self._values(member, after)
+
+        def value(targets: Float[Array, "members actions"]) -> Float[Array, ""]:
+            return self._scalar("value", q._replace(target=targets[member], targets=targets))
+
+        successors = after[1].reshape(q.targets.size, -1)
+        if self.architecture.head.atoms == 1:
+            return Target(reward, discount, value(q.targets), successors, None)
+        # ∂V/∂Q⁻ is how much the rule draws on each action of each member: one-hot for a max, the
+        # softmax for a soft value. So every rule has a distributional form, with no code for it.
+        v, slopes = jax.value_and_grad(value)(q.targets)
+        slopes = jnp.where(q.legal[None], slopes.clip(0) + 1e-12, 0).ravel()
+        return Target(reward, discount, v, successors, slopes / slopes.sum())
+
+    def _values(self, member: int, state: State) -> Values:
+        *outputs, legal = state
+        online, targets = (
+            mask_illegal(self.architecture.head.mean(x), None if legal is None else legal[None])
+            for x in outputs
+        )
+        peers = stop_gradient(jnp.concatenate([online[:member], online[member + 1 :]]))
+        legal = jnp.ones(online.shape[1], bool) if legal is None else legal
+        return Values(online[member], targets[member], peers, targets, legal)
+
+    def _scalar(self, method: str, *arguments: object) -> Float[Array, ""]:
+        """Call the rule. An array in place of a number would broadcast into a wrong loss."""
+        result = getattr(self.rule, method)(*arguments)
+        if result is None or jnp.ndim(result):
+            got = None if result is None else f"shape {jnp.shape(result)}"
+            name = type(self.rule).__name__
+            raise UsageError(f"{name}.{method} must return one number for one state, not {got}.")
+        return result

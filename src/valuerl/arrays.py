@@ -1,0 +1,12 @@
+"""Array types shared by JAX code and NumPy code."""
+
+from typing import Any, TypeAlias
+
+from jaxtyping import Shaped
+
+# A JAX or a NumPy array. Code that takes `xp = x.__array_namespace__()` runs on both: compiled
+# in training, and with no dispatch cost when a policy answers a single observation.
+Array: TypeAlias = Any
+
+# One array for each leaf of the observation space.
+Observation: TypeAlias = tuple[Shaped[Array, "..."], ...]

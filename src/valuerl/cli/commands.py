@@ -1,0 +1,111 @@
+"""Each command: one call into the library, and what to tell the user."""
+
+import os
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import valuerl
+from valuerl.cli.options import given_settings, parse_env_kwargs
+
+Output = dict[str, Any]
+
+
+def run_command(arguments: Namespace, emit: Callable[[Output], None]) -> int:
+    with _quiet_stdout(arguments.json):
+        output = COMMANDS[arguments.command](arguments)
+    emit(output)
+    return 1 if output.get("failed") else 0
+
+
+def train(a: Namespace) -> Output:
+    settings = given_settings(a, a.others)
+    for name in settings.keys() & {"env", "out", "eval_env", "callback", "progress"}:
+        raise valuerl.UsageError(f"--{name.replace('_', '-')} is no option of train.")
+    return _finished(valuerl.train(a.target, out=a.out, **settings))
+
+
+def resume(a: Namespace) -> Output:
+    return _finished(valuerl.resume(a.target, a.steps, env=a.env, algo=a.algo))
+
+
+def evaluate(a: Namespace) -> Output:
+    options = _given(a, "episodes seed state_noise noise_indices action_disturb max_steps")
+    kwargs = parse_env_kwargs(a.env_kwargs)
+    result = valuerl.evaluate(a.target, a.env, env_kwargs=kwargs, **options).to_dict()
+    _say(*_describe(result))
+    return result
+
+
+def drop_replay(a: Namespace) -> Output:
+    valuerl.drop_replay(a.target)
+    _say(f"Dropped the replay of {a.target}")
+    return {"run": a.target}
+
+
+COMMANDS: dict[str, Callable[[Namespace], Output]] = {
+    "train": train,
+    "resume": resume,
+    "evaluate": evaluate,
+    "drop-replay": drop_replay,
+}
+
+
+def _given(arguments: Namespace, names: str) -> dict[str, Any]:
+    values = {name: getattr(arguments, name) for name in names.split()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _say(*lines: str) -> None:
+    print(*lines, sep="\n", file=sys.stderr)
+
+
+def _shown(path: Path) -> str:
+    """As the user would type it."""
+    short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return shlex.quote(f"./{short}" if str(short).startswith("-") else str(short))
+
+
+def _describe(result: Output) -> Iterator[str]:
+    yield (
+        f"Score {result['mean_return']:,.5g} ± {result['std_return']:,.3g} over "
+        f"{len(result['returns'])} fresh episodes (raw return; with rewards clipped to ±1, "
+        f"{result['mean_clipped_return']:,.5g})"
+    )
+    yield f"Protocol: {result['protocol']}"
+    if result["q_bias"] is None:
+        yield "Q bias: unknown, since every episode was cut too soon"
+    else:
+        yield f"Q bias: {result['q_bias']:+.3g}, from {result['q_bias_share']:.0%} of the steps"
+    if result["capped_episodes"]:
+        yield f"{result['capped_episodes']} episodes did not end, and were cut at the step cap."
+
+
+def _finished(run: "valuerl.Run") -> Output:
+    path = _shown(run.path)
+    _say(f"Finished: {run.steps:,} steps and {run.updates:,} updates in {run.wall_seconds:,.1f} s")
+    if run.result["final"]:
+        _say(*_describe(run.result["final"]))
+    _say(f"The run is in {path}. Next:", *(f"  valuerl {c} {path}" for c in ("evaluate", "watch")))
+    return {"run": str(run.path), **run.result}
+
+
+@contextmanager
+def _quiet_stdout(quiet: bool) -> Iterator[None]:
+    """Send what environments print to standard error, also from native code and workers."""
+    if not quiet:
+        yield
+        return
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

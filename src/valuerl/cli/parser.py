@@ -1,0 +1,61 @@
+"""The commands and their options."""
+
+import argparse
+from typing import Any
+
+import valuerl
+from valuerl.cli.options import Parser, add_settings
+
+ENV_HELP = "A Gymnasium id, such as LunarLander-v3, ALE/Seaquest-v5 or my_module:MyEnv-v0."
+AGAIN_HELP = "The environment, if it is not the run's own or lies in a module elsewhere."
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print("valuerl", valuerl.__version__)
+        parser.exit()
+
+
+def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="valuerl", description=valuerl.__doc__)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, text: str, target: str, target_help: str, more: str = "") -> Any:
+        usage = f"valuerl {name} {target} [options]"
+        sub = subparsers.add_parser(name, help=text, description=f"{text} {more}", usage=usage)
+        sub.prog = f"valuerl {name}"
+        sub.add_argument("target", metavar=target, help=target_help)
+        sub.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+        return sub
+
+    defaults = "Defaults follow from the spaces and the algorithm, and are saved in run.json."
+    train = command("train", "Train an agent.", "ENV", ENV_HELP, defaults)
+    common = train.add_argument_group("Common")
+    common.add_argument(
+        "--out", metavar="DIR", help="The run's folder. Default: a new one in runs/."
+    )
+    add_settings(train, common)
+
+    run = "RUN", "A run's folder."
+    resume = command("resume", "Continue a run, or make it longer.", *run)
+    resume.add_argument(
+        "--steps", metavar="TOTAL", help="A new budget. Schedules stay as they were."
+    )
+    resume.add_argument("--env", help="The run's environment, if it lies in a module elsewhere.")
+    resume.add_argument("--algo", help="The run's rule, if it lies in a module elsewhere.")
+
+    evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *run)
+    evaluate.add_argument("--episodes", metavar="N", help="Default: 100.")
+    evaluate.add_argument("--seed", metavar="N", help="Default: 0.")
+    evaluate.add_argument("--env", help=AGAIN_HELP)
+    evaluate.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
+    evaluate.add_argument("--state-noise", metavar="S", help="Scale observations by 1 + U(−S, S).")
+    evaluate.add_argument(
+        "--noise-indices", nargs="+", metavar="I", help="The noisy components. Default: all."
+    )
+    evaluate.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
+    evaluate.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
+
+    command("drop-replay", "Free the disk that a finished run's replay takes.", *run)
+    return parser, subparsers.choices

@@ -1,0 +1,64 @@
+"""Environments in Gymnasium's registry."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from valuerl.envs.base import Source, time_limit
+from valuerl.errors import UsageError, unknown
+from valuerl.imports import import_user_module
+
+
+def find_spec(reference: str) -> EnvSpec:
+    """The entry for `Id` or `my_module:Id`."""
+    module, _, name = reference.rpartition(":")
+    if module:
+        import_user_module(module)
+    if name not in gym.registry:
+        import ale_py
+
+        gym.register_envs(ale_py)
+    if name in gym.registry:
+        return gym.registry[name]
+    stem = name.rpartition("-v")[0] or name
+    versions = [
+        s for s in gym.registry.values() if s.id.rpartition("-v")[0] in (stem, f"ALE/{stem}")
+    ]
+    if versions:
+        newest = max(versions, key=lambda spec: spec.version or 0)
+        raise UsageError(f"Unknown environment {name!r}. The current version is {newest.id!r}.")
+    raise unknown("environment", name, gym.registry)
+
+
+def check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any], *more: str) -> None:
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in keywords.keys() - {*parameters, *more}:
+            raise unknown("key in env_kwargs:", name, [*parameters, *more])
+
+
+def registered_source(reference: str, spec: EnvSpec, kwargs: Mapping[str, Any]) -> Source:
+    try:
+        entry = spec.entry_point
+        creator = load_env_creator(entry) if isinstance(entry, str) else entry
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{spec.id} can't be made: {error}") from None
+    if creator:
+        check_keywords(creator, kwargs, "max_episode_steps")
+    return Source(
+        make=partial(_make, spec, dict(kwargs)),
+        name=spec.id,
+        id=reference,
+        protocol=f"Gymnasium's {spec.id}",
+        solved_at=spec.reward_threshold,
+        defaults=time_limit(kwargs.get("max_episode_steps") or spec.max_episode_steps),
+    )
+
+
+def _make(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
+    return gym.make(spec, **{"disable_env_checker": True} | kwargs)

@@ -1,0 +1,109 @@
+"""The papers' equations. Actions lie along the last axis of each array."""
+
+import math
+
+from jaxtyping import Bool, Float
+
+from valuerl.arrays import Array
+
+# Loses every max and has probability 0 in every softmax. Finite, so that 0 × it is 0, not NaN.
+ILLEGAL = -1e20
+
+
+def mask_illegal(
+    q: Float[Array, "*batch actions"], legal: Bool[Array, "..."] | None
+) -> Float[Array, "*batch actions"]:
+    return q if legal is None else q.__array_namespace__().where(legal, q, ILLEGAL)
+
+
+def logsumexp(x: Float[Array, "*batch actions"]) -> Float[Array, "*batch"]:
+    xp = x.__array_namespace__()
+    peak = x.max(-1)
+    return peak + xp.log(xp.exp(x - peak[..., None]).sum(-1))
+
+
+def log_softmax(x: Float[Array, "*batch actions"]) -> Float[Array, "*batch actions"]:
+    x = x - x.max(-1, keepdims=True)  # Keeps the precision when Q/α is large.
+    return x - logsumexp(x)[..., None]
+
+
+def softmax(x: Float[Array, "*batch actions"]) -> Float[Array, "*batch actions"]:
+    weights = x.__array_namespace__().exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def entropy(p: Float[Array, "*batch actions"]) -> Float[Array, "*batch"]:
+    xp = p.__array_namespace__()
+    return -(p * xp.log(xp.where(p > 0, p, 1))).sum(-1)
+
+
+def kl_divergence(
+    p_logits: Float[Array, "*#batch actions"], q_logits: Float[Array, "*#batch actions"]
+) -> Float[Array, "*batch"]:
+    """KL(p ‖ q) = Σₐ p(a) (log p(a) − log q(a))"""
+    return (softmax(p_logits) * (log_softmax(p_logits) - log_softmax(q_logits))).sum(-1)
+
+
+def soft_value(q: Float[Array, "*batch actions"], alpha: float) -> Float[Array, "*batch"]:
+    """V = α log Σₐ exp(Q(a) / α)"""
+    return alpha * logsumexp(q / alpha)
+
+
+def double_value(
+    chooser: Float[Array, "*batch actions"], judge: Float[Array, "*batch actions"]
+) -> Float[Array, "*batch"]:
+    """V = judge(argmaxₐ chooser(a))"""
+    xp = judge.__array_namespace__()
+    chosen = xp.arange(judge.shape[-1]) == chooser.argmax(-1)[..., None]
+    return xp.where(chosen, judge, 0).sum(-1)
+
+
+def policy_value(
+    logits: Float[Array, "*batch actions"],
+    q: Float[Array, "*batch actions"],
+    alpha: Float[Array, ""] | float,
+) -> Float[Array, "*batch"]:
+    """V = Σₐ π(a) (Q(a) − α log π(a)). Discrete SAC's policy loss is its negative."""
+    return (softmax(logits) * (q - alpha * log_softmax(logits))).sum(-1)
+
+
+def munchausen_bonus(
+    q_taken: Float[Array, "*batch"], value: Float[Array, "*batch"]
+) -> Float[Array, "*batch"]:
+    """α log π(a|s) = Q(s,a) − V(s), clipped to [−1, 0]"""
+    return (q_taken - value).clip(-1, 0)
+
+
+def squashed_gaussian(
+    mean: Float[Array, "*batch size"],
+    log_std: Float[Array, "*batch size"],
+    noise: Float[Array, "*batch size"],
+) -> tuple[Float[Array, "*batch size"], Float[Array, "*batch"]]:
+    """The action tanh(μ + σ·noise), and its log-density."""
+    xp = mean.__array_namespace__()
+    raw = mean + xp.exp(log_std) * noise
+    log_gaussian = -(noise**2 + math.log(2 * math.pi)) / 2 - log_std
+    # log(1 − tanh²), in a form that stays finite where tanh rounds to ±1.
+    log_slope = 2 * (math.log(2) - xp.logaddexp(raw, -raw))
+    return xp.tanh(raw), (log_gaussian - log_slope).sum(-1)
+
+
+def huber(error: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+    size = abs(error)
+    return error.__array_namespace__().where(size < 1, error**2 / 2, size - 0.5)
+
+
+def quantile_loss(quantiles: Float[Array, " n"], targets: Float[Array, " m"]) -> Float[Array, ""]:
+    """Σᵢ meanⱼ |τᵢ − [δᵢⱼ < 0]| huber(δᵢⱼ), with δᵢⱼ = targetⱼ − quantileᵢ"""
+    xp = quantiles.__array_namespace__()
+    tau = (xp.arange(len(quantiles))[:, None] + 0.5) / len(quantiles)
+    error = targets[None, :] - quantiles[:, None]
+    return (xp.where(error < 0, 1 - tau, tau) * huber(error)).sum() / len(targets)
+
+
+def project(
+    points: Float[Array, " m"], masses: Float[Array, " m"], support: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """Share each point's mass between the two nearest atoms of an evenly spaced support."""
+    distance = abs(points.clip(support[0], support[-1])[None, :] - support[:, None])
+    return (1 - distance / (support[1] - support[0])).clip(0, 1) @ masses

@@ -1,0 +1,24 @@
+"""The errors that reach users as one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """Something the user gave can't be used. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run can't go on, and keeps its last good checkpoint. The command exits with 1."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that doesn't exist, with the nearest one that does."""
+    by_lowercase = {candidate.lower(): candidate for candidate in valid}
+    nearest = get_close_matches(str(name).lower()[:100], by_lowercase, n=1, cutoff=0.5)
+    message = f"Unknown {kind} {name!r}."
+    if nearest:
+        message += f" Did you mean {by_lowercase[nearest[0]]!r}?"
+    if 0 < len(by_lowercase) <= 12:
+        message += f" The choices are {', '.join(by_lowercase.values())}."
+    return UsageError(message)

@@ -1,0 +1,1 @@
+"""Neural networks, written once for JAX and NumPy arrays."""

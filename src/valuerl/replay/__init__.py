@@ -1,0 +1,1 @@
+"""Experience replay on the device, updated in place."""

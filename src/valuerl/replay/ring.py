@@ -1,0 +1,128 @@
+"""One [time, env] ring that stores each observation once.
+
+A row is what one step brought: the action that led to it, the reward and the new observation. An
+episode's first row has only the observation. Every other row ends one transition, which began in
+the row before. Successors, n-step returns and frame stacks are gathered when sampling.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from valuerl.arrays import Array, Observation
+from valuerl.replay.samplers import Prioritized, Uniform
+from valuerl.spaces.described import Spaces, Step
+
+
+class Rows(NamedTuple):
+    action: Shaped[Array, "..."]
+    reward: Float[Array, "*rows"]
+    terminated: Bool[Array, "*rows"]
+    first: Bool[Array, "*rows"]
+    observation: Observation
+    mask: Bool[Array, "*rows flags"] | None
+
+    @staticmethod
+    def of(action: Array, steps: Step, clip_rewards: bool = False) -> "Rows":
+        reward = (steps.reward.clip(-1, 1) if clip_rewards else steps.reward).astype(np.float32)
+        return Rows(action, reward, steps.terminated, steps.first, steps.observation, steps.mask)
+
+
+class Batch(NamedTuple):
+    observation: Observation
+    mask: Bool[Array, "batch flags"] | None
+    action: Shaped[Array, "batch ..."]
+    reward: Float[Array, " batch"]  # The discounted sum over the window.
+    discount: Float[Array, " batch"]  # γ to the window's length, or 0 after a termination.
+    next_observation: Observation
+    next_mask: Bool[Array, "batch flags"] | None
+
+
+class Replay(NamedTuple):
+    rows: Rows  # Each array is [length × num_envs, ...].
+    time: Int[Array, ""]  # Rows that each environment has added so far.
+    sampler: Uniform | Prioritized
+
+
+@dataclass(frozen=True)
+class Ring:
+    spaces: Spaces
+    size: int
+    num_envs: int
+    n_step: int = 1
+    gamma: float = 0.99
+    prioritized: bool = False
+
+    @property
+    def stack(self) -> int:
+        return max(leaf.shape[0] if leaf.stacked else 1 for leaf in self.spaces.leaves)
+
+    @property
+    def length(self) -> int:
+        """The oldest `stack` times only serve as the past of later transitions."""
+        return math.ceil(self.size / self.num_envs) + self.stack
+
+    @property
+    def nbytes(self) -> int:
+        row = sum(array.nbytes for array in jax.tree.leaves(self.blank_rows(1)))
+        return self.length * self.num_envs * (row + 5)  # The sampler needs up to 5 bytes a row.
+
+    def blank_rows(self, *shape: int) -> Rows:
+        steps = self.spaces.blank_step(*shape, stored=True)
+        return Rows.of(self.spaces.blank_action(*shape), steps)
+
+    def empty(self) -> Replay:
+        slots = self.length * self.num_envs
+        rows = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype), self.blank_rows(1))
+        sampler = (Prioritized if self.prioritized else Uniform).empty(self.length, self.num_envs)
+        return Replay(rows, jnp.zeros((), jnp.int32), sampler)
+
+    def slots(self, times: Int[Array, " time"]) -> Int[Array, "time envs"]:
+        return (times % self.length * self.num_envs)[:, None] + np.arange(self.num_envs)[None]
+
+    def add(self, replay: Replay, new: Rows) -> Replay:
+        """Append rows of shape [time, env]."""
+        time = replay.time + len(new.first)
+        slots = self.slots(replay.time + jnp.arange(len(new.first)))
+        expired = self.slots(time + jnp.arange(self.stack))
+        rows = jax.tree.map(lambda old, x: old.at[slots].set(x), replay.rows, new)
+        return Replay(rows, time, replay.sampler.added(slots, ~new.first, expired))
+
+    def gather(self, replay: Replay, slot: Int[Array, " batch"]) -> Batch:
+        """The transitions that end in these slots, extended to as many as `n_step` steps."""
+        rows, last = replay.rows, slot
+        reward, discount = rows.reward[slot], jnp.full(len(slot), self.gamma)
+        later_rows = (replay.time - 1 - slot // self.num_envs) % self.length
+        going_on = jnp.ones(len(slot), bool)
+        for ahead in range(1, self.n_step):
+            following = self._shift(slot, ahead)
+            going_on &= (ahead <= later_rows) & ~rows.first[following]
+            reward += jnp.where(going_on, discount * rows.reward[following], 0)
+            discount = jnp.where(going_on, discount * self.gamma, discount)
+            last = jnp.where(going_on, following, last)
+        discount = jnp.where(rows.terminated[last], 0, discount)
+        state, next_state = self._state(rows, self._shift(slot, -1)), self._state(rows, last)
+        return Batch(*state, rows.action[slot], reward, discount, *next_state)
+
+    def _shift(self, slot: Int[Array, "*batch"], steps: Array) -> Int[Array, "*batch"]:
+        return (slot + steps * self.num_envs) % (self.length * self.num_envs)
+
+    def _state(self, rows: Rows, slot: Int[Array, " batch"]) -> tuple[Observation, Array | None]:
+        observation = tuple(
+            self._stacked(array, rows.first, slot) if leaf.stacked else array[slot]
+            for leaf, array in zip(self.spaces.leaves, rows.observation, strict=True)
+        )
+        return observation, None if rows.mask is None else rows.mask[slot]
+
+    def _stacked(
+        self, frames: Shaped[Array, "slots h w"], first: Bool[Array, " slots"], slot: Array
+    ) -> Shaped[Array, "batch stack h w"]:
+        window = self._shift(slot[:, None], np.arange(1 - self.stack, 1)[None])
+        place = np.arange(self.stack)[None]
+        episode_start = jnp.where(first[window], place, 0).max(-1, keepdims=True)
+        return jnp.where((place >= episode_start)[..., None, None], frames[window], 0)

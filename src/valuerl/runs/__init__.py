@@ -1,0 +1,1 @@
+"""Runs on disk: training, resuming, evaluating and loading."""

@@ -1,0 +1,164 @@
+"""Training and resuming runs."""
+
+import os
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from valuerl.envs.source import EnvLike
+from valuerl.errors import UsageError
+from valuerl.runs.checkpoint import Checkpoints
+from valuerl.runs.folder import PathLike, RunFolder, locked
+from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
+from valuerl.runs.policy import Policy, load
+from valuerl.runs.progress import Display, display_for
+from valuerl.runs.runner import Callback, Runner
+from valuerl.runs.storage import reading
+
+
+@dataclass(frozen=True)
+class Run(os.PathLike[str]):
+    """A finished run. It can stand wherever a run's path can."""
+
+    path: Path
+    steps: int
+    updates: int
+    wall_seconds: float
+    score: float | None  # The policy's mean return on the final, fresh episodes.
+    settings: dict[str, Any] = field(repr=False)
+    result: dict[str, Any] = field(repr=False)  # As in result.json.
+
+    @cached_property
+    def policy(self) -> Policy:
+        return load(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(
+    env: EnvLike,
+    algo: Algo | None = None,
+    *,
+    out: PathLike | None = None,
+    eval_env: EnvLike | None = None,
+    callback: Callback | None = None,
+    progress: bool | Display = True,
+    **settings: Any,
+) -> Run:
+    """Train an agent, in the folder `out` or a new one under runs/.
+
+    `env` is an id, a function that makes an environment, or an instance. `algo` is a name or a
+    Rule. `callback` gets each evaluation, and stops the run by returning True. Every other keyword
+    is a setting; `valuerl train --help` lists them.
+    """
+    with ExitStack() as stack:
+        stack.push(_closing_on_error(env, eval_env))
+        plan = plan_new(env, {**settings, "algo": algo}, eval_env)
+        if callback and not plan.record.settings.eval_every:
+            raise UsageError("The callback gets evaluations, and with eval_every 0 there are none.")
+        plan.start_device()
+        s = plan.record.settings
+        folder = RunFolder.create(out, f"{plan.record.env_name}-{s.algo}-seed{s.seed}")
+        folder.check_unused()
+        stack.enter_context(locked(folder.path))
+        folder.check_unused()  # Another process may have come first.
+        folder.write_record(plan.record)
+        _runner(plan, folder, progress, callback, stack).run()
+    return _finished(folder)
+
+
+def resume(
+    run: PathLike,
+    steps: int | None = None,
+    *,
+    env: EnvLike | None = None,
+    eval_env: EnvLike | None = None,
+    algo: Algo | None = None,
+    callback: Callback | None = None,
+    progress: bool | Display = True,
+) -> Run:
+    """Continue a run from its last checkpoint, to its budget or to `steps` in total.
+
+    Give `env`, `eval_env` and `algo` again if the run can't rebuild them from their names.
+    """
+    folder = RunFolder.open(run)
+    with ExitStack() as stack:
+        stack.push(_closing_on_error(env, eval_env))
+        stack.enter_context(locked(folder.path))
+        budget, result = folder.record().settings.steps, folder.result()
+        if result and steps is None:
+            return _finished(folder)
+        plan = plan_stored(folder, steps, env, eval_env, algo)
+        total = plan.record.settings.steps
+        if total < budget:
+            raise UsageError(f"steps is the run's total, and can't fall below its {budget:,}.")
+        if result and total <= result["steps"]:
+            return _finished(folder)
+        if result and not Checkpoints(folder.checkpoint_folder).state_file.exists():
+            raise UsageError(f"{folder.path} has lost its checkpoint, so it can't go on.")
+        plan.start_device()
+        runner = _runner(plan, folder, progress, callback, stack)
+        folder.result_file.unlink(missing_ok=True)
+        folder.write_record(plan.record)
+        runner.run(longer=result is not None)
+    return _finished(folder)
+
+
+def drop_replay(run: PathLike) -> None:
+    """Free the disk that a finished run's replay takes. A longer resume then refills it first."""
+    folder = RunFolder.open(run)
+    with locked(folder.path):
+        if not folder.result():
+            raise UsageError(f"{folder.path} has not finished, and still needs its replay.")
+        Checkpoints(folder.checkpoint_folder).drop_replay()
+
+
+def _runner(
+    plan: Plan,
+    folder: RunFolder,
+    progress: bool | Display,
+    callback: Callback | None,
+    stack: ExitStack,
+) -> Runner:
+    display = stack.enter_context(closing(display_for(progress)))
+    s = plan.record.settings
+    display.say(
+        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} steps in {folder.path}"
+    )
+    stack.push(_pointing_to_resume(folder))
+    return Runner(plan, folder, display, callback, stack)
+
+
+def _pointing_to_resume(folder: RunFolder) -> Any:
+    def add_note(_: object, error: BaseException | None, __: object) -> None:
+        saved = Checkpoints(folder.checkpoint_folder).state_file.exists()
+        if error and saved and not isinstance(error, UsageError):
+            command = shlex.join(["valuerl", "resume", str(folder.path)])
+            error.add_note(f"To go on from the last good checkpoint: {command}")
+
+    return add_note
+
+
+def _closing_on_error(*envs: EnvLike | None) -> Any:
+    """Pools close their environments, but an instance may never reach one."""
+
+    def close(failure: type[BaseException] | None, *_: object) -> None:
+        for env in envs:
+            if failure and isinstance(env, gym.Env):
+                env.close()
+
+    return close
+
+
+def _finished(folder: RunFolder) -> Run:
+    result, settings = folder.result() or {}, folder.record().settings.in_use()
+    with reading(folder.result_file):
+        score = result["final"] and result["final"]["mean_return"]
+        counts = result["steps"], result["updates"], result["wall_seconds"]
+    return Run(folder.path.absolute(), *counts, score, settings, result)

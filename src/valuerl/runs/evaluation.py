@@ -1,0 +1,178 @@
+"""Playing whole episodes with a fixed policy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from valuerl.envs.pool import EpisodeSeeds
+from valuerl.errors import RunError
+from valuerl.runs.policy import Policy
+from valuerl.runs.q_bias import q_errors
+from valuerl.seeds import Stream, generator
+
+MOST_SLOTS = 16
+
+
+class Played(NamedTuple):
+    score: float
+    clipped_score: float
+    length: int
+    capped: bool
+    q_error: float  # Summed over the steps that count.
+    q_steps: int
+    q_visited: int
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Scores on whole episodes. Returns are raw unless their name says clipped."""
+
+    episodes: tuple[Played, ...]
+    protocol: str
+    step: int | None = None  # Of training, when a run made this evaluation.
+
+    @property
+    def returns(self) -> list[float]:
+        return [episode.score for episode in self.episodes]
+
+    @property
+    def clipped_returns(self) -> list[float]:
+        return [episode.clipped_score for episode in self.episodes]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [episode.length for episode in self.episodes]
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def mean_clipped_return(self) -> float:
+        return float(np.mean(self.clipped_returns))
+
+    @property
+    def capped_episodes(self) -> int:
+        """Episodes that evaluation had to cut, since the environment did not end them."""
+        return sum(episode.capped for episode in self.episodes)
+
+    @property
+    def q_bias(self) -> float | None:
+        """The mean of Q less the return that followed. None if no step's return is known."""
+        steps = sum(episode.q_steps for episode in self.episodes)
+        return sum(episode.q_error for episode in self.episodes) / steps if steps else None
+
+    @property
+    def q_bias_share(self) -> float:
+        """The share of the visited steps that `q_bias` rests on."""
+        steps = sum(episode.q_steps for episode in self.episodes)
+        return steps / sum(episode.q_visited for episode in self.episodes)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (
+            "returns clipped_returns mean_return std_return mean_clipped_return q_bias "
+            "q_bias_share capped_episodes protocol"
+        )
+        return {name: getattr(self, name) for name in names.split()}
+
+    def rows(self) -> list[tuple[Any, ...]]:
+        """As the logs hold them."""
+        return [
+            (k, *e[:3], int(e.capped), e.q_error / e.q_steps if e.q_steps else None, *e[5:])
+            for k, e in enumerate(self.episodes)
+        ]
+
+    def __repr__(self) -> str:
+        shown = f"mean_return={self.mean_return:.4g}, q_bias={self.q_bias}"
+        return f"Evaluation({shown}, episodes={len(self.episodes)})"
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    pool: Any  # From `Source.episode_pool`.
+    protocol: str
+    poll: Callable[[], None] = lambda: None  # Called at each step. It may raise, to stop.
+
+    def evaluate(
+        self, policy: Policy, episodes: int, seed: int, stream: Stream, position: int = 0
+    ) -> Evaluation:
+        played = self.play(policy, episodes, seed, stream, position)
+        if policy.model.architecture.soft:  # Its values describe its soft policy.
+            sampled = self.play(policy, episodes, seed, stream, position, soft=True)
+            played = [Played(*a[:4], *b[4:]) for a, b in zip(played, sampled, strict=True)]
+        epsilon = policy.conditions.eval_epsilon
+        acting = f"ε-greedy with ε = {epsilon:g}" if epsilon else "greedy"
+        return Evaluation(tuple(played), f"{self.protocol}; {acting}")
+
+    def play(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        stream: Stream,
+        position: int,
+        soft: bool = False,
+    ) -> list[Played]:
+        """Each slot plays its own share of the episodes, so short ones are not favoured."""
+        pool, now, spaces, conditions = self.pool, self.pool.now, policy.spaces, policy.conditions
+        slots = len(now.first)
+        pool.begin(EpisodeSeeds(seed, stream, 2 * position + soft, slots))
+        rng = generator(seed, stream, position, soft)
+        epsilon = 0.0 if soft else conditions.eval_epsilon
+        episode_of = list(range(slots))
+        steps: list[list[tuple[float, float, float]]] = [[] for _ in range(slots)]
+        played: dict[int, Played] = {}
+        while active := [slot for slot in range(slots) if episode_of[slot] < episodes]:
+            self.poll()
+            rows = np.array(active)
+            observation = tuple(array[rows] for array in now.observation)
+            mask = None if now.mask is None else now.mask[rows]
+            noise = policy.model.draw_noise(rng, len(active))
+            choice = policy.choose(observation, mask, noise, soft, epsilon)
+            pool.step(spaces.actions.to_env(choice.action), active)
+            if fault := spaces.fault(now):
+                raise RunError(f"In evaluation, {fault}.")
+            for slot, q, entropy in zip(
+                active, choice.q.tolist(), choice.entropy.tolist(), strict=True
+            ):
+                if now.first[slot]:
+                    continue
+                steps[slot].append((q, now.reward[slot], entropy))
+                ended = now.terminated[slot] or now.truncated[slot]
+                if ended or len(steps[slot]) == conditions.eval_max_steps:
+                    ending = bool(now.terminated[slot]), not ended
+                    played[episode_of[slot]] = _summarise(policy, np.array(steps[slot]), *ending)
+                    steps[slot], episode_of[slot] = [], episode_of[slot] + slots
+                    pool.cut([slot])
+        return [played[episode] for episode in range(episodes)]
+
+    def best_member(
+        self, policy: Policy, episodes: int, seed: int, position: int
+    ) -> tuple[int, Policy]:
+        """The member with the highest return, on episodes that score nothing else."""
+        model, members = policy.model, policy.model.architecture.critics
+        if model.actor is not None or members == 1:
+            return 0, policy
+        singles = [Policy(model.member(index), policy.conditions) for index in range(members)]
+        scores = [
+            sum(e.score for e in self.play(single, episodes, seed, Stream.SELECTION, position))
+            for single in singles
+        ]
+        best = scores.index(max(scores))
+        return best, singles[best]
+
+
+def _summarise(policy: Policy, steps: np.ndarray, terminated: bool, capped: bool) -> Played:
+    q, rewards, entropy = steps.T
+    clipped, conditions = rewards.clip(-1, 1), policy.conditions
+    bonuses = entropy * (float(policy.model.alpha) if policy.model.architecture.soft else 0)
+    learned = clipped if conditions.clip_rewards else rewards
+    errors = q_errors(q, learned, bonuses, conditions.gamma, terminated)
+    scores = float(rewards.sum()), float(clipped.sum())
+    return Played(*scores, len(q), capped, float(errors.sum()), len(errors), len(q))

@@ -1,0 +1,61 @@
+"""A run's CSV logs. Only timing.csv depends on the clock, so the others repeat bit for bit."""
+
+import csv
+import io
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from valuerl.errors import UsageError
+from valuerl.runs.storage import writing
+
+_EPISODE = "episode return clipped_return length capped q_bias q_bias_steps q_bias_visited"
+COLUMNS = {
+    "training": "step scheduled_step updates episodes return clipped_return loss mean_q entropy "
+    "greedy_share alpha",
+    "episodes": "step return clipped_return length greedy_share",
+    "evaluations": f"step scheduled_step member {_EPISODE}",
+    "final": _EPISODE,
+    "timing": "step seconds",
+}
+
+
+class Logs:
+    """Opens the logs cut back to the sizes that a checkpoint recorded, so no row comes twice."""
+
+    def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
+        self._paths = {name: folder / f"{name}.csv" for name in COLUMNS}
+        self._waiting = {name: io.StringIO() for name in COLUMNS}
+        for name, path in self._paths.items():
+            if sizes.get(name, 0) > (path.stat().st_size if path.exists() else 0):
+                raise UsageError(f"{path} is damaged: it is shorter than at the last checkpoint.")
+        for name, path in self._paths.items():
+            with writing(path), path.open("ab") as file:
+                file.truncate(sizes.get(name, 0))
+            if not sizes.get(name):
+                self.add(name, [COLUMNS[name].split()])
+
+    def add(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
+        csv.writer(self._waiting[name], lineterminator="\n").writerows(map(_cells, rows))
+
+    def flush(self, *, durable: bool = False) -> None:
+        for name, path in self._paths.items():
+            text, self._waiting[name] = self._waiting[name].getvalue(), io.StringIO()
+            if text or durable:
+                with writing(path), path.open("ab") as file:
+                    file.write(text.encode())
+                    file.flush()
+                    if durable:
+                        os.fsync(file.fileno())
+
+    def sizes(self) -> dict[str, int]:
+        """Make all rows so far durable, and return where each log ends."""
+        self.flush(durable=True)
+        return {name: path.stat().st_size for name, path in self._paths.items()}
+
+
+def _cells(row: Sequence[Any]) -> list[Any]:
+    """A missing figure is an empty cell."""
+    return [("" if math.isnan(x) else f"{x:.10g}") if isinstance(x, float) else x for x in row]

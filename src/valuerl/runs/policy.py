@@ -1,0 +1,178 @@
+"""A trained policy, and its file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from pydantic import TypeAdapter
+
+from valuerl.agents.models import Architecture, Choice, Mask, Model, create_model
+from valuerl.arrays import Array, Observation
+from valuerl.errors import UsageError
+from valuerl.networks.pytree import from_named, to_named
+from valuerl.runs.folder import PathLike, RunFolder
+from valuerl.runs.storage import read_arrays, reading, write_arrays
+from valuerl.runtime import start_jax
+from valuerl.spaces.actions import BoxActions
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a policy was trained, as far as its evaluation depends on that."""
+
+    env: str | None = None
+    simulator: str = "gymnasium"
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    sticky_actions: float | None = None
+    gamma: float = 0.99
+    clip_rewards: bool = False
+    eval_epsilon: float = 0.0
+    eval_max_steps: int = 10_000
+
+
+@dataclass(frozen=True)
+class _Facts:
+    architecture: Architecture
+    conditions: Conditions
+
+
+def _q_values(model: Any, observation: Observation, *action: Array) -> Array:
+    return model.q_values(model.inputs(observation), *action)
+
+
+def _best_action(model: Model, observation: Observation, mask: Mask) -> Array:
+    return model.best_action(observation, mask)
+
+
+def _choose(soft: bool, epsilon: float, model: Model, *arguments: Any) -> Choice:
+    return model.choose(*arguments, soft, epsilon)  # type: ignore[call-arg]
+
+
+_ON_HOST = (_best_action, _q_values, _choose)
+_COMPILED = (jax.jit(_best_action), jax.jit(_q_values), jax.jit(_choose, static_argnums=(0, 1)))
+
+
+class Policy:
+    """Stateless. It takes one observation, as the training environment gave it, or a batch."""
+
+    def __init__(self, model: Model, conditions: Conditions, file: Path | None = None) -> None:
+        self.conditions, self.file = conditions, file
+        self.spaces = model.architecture.spaces
+        # A small network answers sooner in NumPy than a call into JAX returns.
+        if self.spaces.has_images:
+            start_jax(wide=True)
+            self.model, functions = jax.device_put(model), _COMPILED
+        else:
+            self.model, functions = jax.tree.map(np.array, model), _ON_HOST
+        self._best_action, self._q_values, self._choose = functions
+
+    def act(
+        self,
+        observation: Any,
+        *,
+        action_mask: Any = None,
+        deterministic: bool = True,
+        rng: np.random.Generator | int | None = None,
+    ) -> Any:
+        """An action ready for `env.step`.
+
+        Unless `deterministic`, a soft agent samples its policy and any other acts ε-greedily with
+        its final ε. `rng`, a generator or a seed, makes that repeatable.
+        """
+        leaves, single = self._batch(observation)
+        mask = self._mask(action_mask, single)
+        if deterministic:
+            action = self._best_action(self.model, leaves, mask)
+        else:
+            soft, epsilon = self.model.architecture.soft, self.model.architecture.epsilon
+            noise = self.model.draw_noise(np.random.default_rng(rng), len(leaves[0]))
+            action = self.choose(leaves, mask, noise, soft, 0.0 if soft else epsilon).action
+        actions = self.spaces.actions.to_env(np.asarray(action))
+        return self.spaces.actions.unbatch(actions)[0] if single else actions
+
+    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
+        """One value for each action, or for Box actions the value of the given one."""
+        leaves, single = self._batch(observation)
+        actions, given = self.spaces.actions, []
+        if isinstance(actions, BoxActions) != (action is not None):
+            raise UsageError("q_values takes an action exactly when the actions are a Box.")
+        if isinstance(actions, BoxActions):
+            if np.size(action) != len(leaves[0]) * actions.size:
+                raise UsageError(f"An action has shape {actions.shape}, not {np.shape(action)}.")
+            given.append(actions.from_env(np.asarray(action)))
+        q = np.array(self._q_values(self.model, leaves, *given))
+        if not given and actions.shape:
+            q = q.reshape(len(q), *actions.sizes)  # type: ignore[union-attr]
+        return q[0] if single else q
+
+    def choose(
+        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
+    ) -> Choice:
+        """The model's choice for a batch that is already checked and split into leaves."""
+        if not self.spaces.has_images:
+            return self._choose(soft, epsilon, self.model, observation, mask, noise)
+        # Evaluation's batch shrinks as its episodes end. Padding it keeps the compilations few.
+        size = len(noise)
+        rows = np.arange(1 << (size - 1).bit_length()) % size
+        padded = jax.tree.map(lambda x: x[rows], (observation, mask, noise))
+        return Choice(
+            *(np.asarray(x)[:size] for x in self._choose(soft, epsilon, self.model, *padded))
+        )
+
+    def save(self, file: PathLike) -> None:
+        facts = _Facts(self.model.architecture, self.conditions)
+        content = TypeAdapter(_Facts).dump_python(facts, mode="json")
+        write_arrays(Path(file), to_named(self.model), content)
+
+    def _batch(self, observation: Any) -> tuple[Observation, bool]:
+        arrays, batch = [], None
+        for leaf in self.spaces.leaves:
+            try:
+                given = np.asarray(leaf.pick(observation))
+                array = given.astype(leaf.stored_dtype, copy=False)
+            except (LookupError, TypeError, ValueError):
+                raise UsageError(f"The policy needs {leaf.name} as numbers.") from None
+            leading = array.shape[: array.ndim - len(leaf.shape)]
+            batch = leading if batch is None else batch
+            if array.shape != batch + leaf.shape or len(batch) > 1 or batch == (0,):
+                raise UsageError(f"{leaf.name} has shape {array.shape}, and needs {leaf.shape}.")
+            if array is not given and array.dtype.kind != "f" and (array != given).any():
+                raise UsageError(f"{leaf.name} holds values that don't fit its type, {leaf.dtype}.")
+            arrays.append(array if batch else array[None])
+            if fault := leaf.fault(arrays[-1]):
+                raise UsageError(f"The {fault}.")
+        return tuple(arrays), not batch
+
+    def _mask(self, mask: Any, single: bool) -> Mask:
+        actions: Any = self.spaces.actions
+        if mask is None:
+            if actions.masked:
+                raise UsageError(
+                    "This policy learned with action masks, and knows nothing of illegal actions. "
+                    "Pass action_mask, such as info['action_mask'] or env.action_masks()."
+                )
+            return None
+        if isinstance(actions, BoxActions):
+            raise UsageError("action_mask needs discrete actions.")
+        masks = np.stack([actions.flat_mask(row) for row in ([mask] if single else mask)])
+        if not actions.legal(masks).any(-1).all():
+            raise UsageError("action_mask leaves no legal action.")
+        return masks
+
+
+def load(path: PathLike) -> Policy:
+    """The policy of a run's folder, or of a policy file. Loading runs no code from either."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        folder = RunFolder.open(file)
+        folder.record()
+        file = folder.policy_file
+        if not file.exists() and not folder.result_file.exists():
+            raise UsageError(f"{path} has no policy yet. Continue the run with resume.")
+    arrays, content = read_arrays(file)
+    with reading(file):
+        facts = TypeAdapter(_Facts).validate_python(content)
+        model = from_named(create_model(facts.architecture, np.random.default_rng(0)), arrays)
+    return Policy(model, facts.conditions, file)

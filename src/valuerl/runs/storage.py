@@ -1,0 +1,98 @@
+"""Files that are whole or absent, and that show their damage."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from valuerl.errors import RunError, UsageError
+
+FORMAT = 1
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the cause if the disk refuses."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"Can't write {path}: {cause}.") from None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file if what it holds makes no sense."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror or 'it is missing'}.") from None
+    except (SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the yielded path. It takes the place of `path` only once it is whole on disk."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        with writing(path):
+            yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this valuerl reads up to {FORMAT}. Upgrade valuerl."
+        )
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    header = {"format": FORMAT, "crc32": _checksum(arrays, facts), "facts": facts}
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(arrays, partial, {"valuerl": json.dumps(header)})
+        partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
+
+
+def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    with reading(path), safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["valuerl"])
+        check_format(header["format"], path)
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays, header["facts"]) != header["crc32"]:
+            raise ValueError("its checksum doesn't match")
+        return arrays, header["facts"]
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(facts).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].data, zlib.crc32(name.encode(), checksum))
+    return checksum

@@ -1,0 +1,1 @@
+"""Gymnasium spaces as plain descriptions, stored with each policy."""

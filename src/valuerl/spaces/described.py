@@ -1,0 +1,84 @@
+"""Both spaces of an environment, and the record of one step in it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+
+from valuerl.arrays import Array, Observation
+from valuerl.spaces.actions import Actions, DiscreteActions
+from valuerl.spaces.observations import Leaf
+
+
+class Step(NamedTuple):
+    """What an environment answered. An episode's first step holds only its observation."""
+
+    observation: Observation
+    mask: Bool[Array, "*batch flags"] | None
+    reward: Float[Array, "*batch"]
+    terminated: Bool[Array, "*batch"]
+    truncated: Bool[Array, "*batch"]
+    first: Bool[Array, "*batch"]
+
+    def arrays(self) -> list[Array]:
+        return [*self.observation, *(array for array in self[1:] if array is not None)]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    leaves: tuple[Leaf, ...]
+    actions: Actions
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.kind == "image" for leaf in self.leaves)
+
+    def blank_step(self, *batch: int, stored: bool = False) -> Step:
+        """Arrays to write steps into. If `stored`, a frame stack has only its newest frame."""
+        actions = self.actions
+        return Step(
+            observation=tuple(
+                np.zeros(
+                    (*batch, *(leaf.stored_shape if stored else leaf.shape)), leaf.stored_dtype
+                )
+                for leaf in self.leaves
+            ),
+            mask=np.ones((*batch, sum(actions.sizes)), bool) if actions.masked else None,
+            reward=np.zeros(batch),
+            terminated=np.zeros(batch, bool),
+            truncated=np.zeros(batch, bool),
+            first=np.zeros(batch, bool),
+        )
+
+    def blank_action(self, *batch: int) -> Shaped[np.ndarray, "..."]:
+        if isinstance(self.actions, DiscreteActions):
+            return np.zeros(batch, np.int32)
+        return np.zeros((*batch, self.actions.size), np.float32)
+
+    def fault(self, step: Step) -> str | None:
+        """What is wrong with a batch of steps, if anything."""
+        if not abs(step.reward).max() <= np.finfo(np.float32).max:
+            return "the reward is NaN or infinite"
+        for leaf, batch in zip(self.leaves, step.observation, strict=True):
+            if fault := leaf.fault(batch):
+                return fault
+        if self.actions.masked and not self.actions.legal(step.mask).any(-1).all():  # type: ignore[union-attr]
+            return "the action mask leaves no legal action, yet the episode has not ended"
+        return None
+
+    def mismatch(self, other: "Spaces") -> str | None:
+        """Why a policy for these spaces can't act in the other ones, if it can't."""
+        ours, theirs = (
+            [(leaf.name, leaf.shape, leaf.sizes, leaf.starts) for leaf in spaces.leaves]
+            for spaces in (self, other)
+        )
+        if ours != theirs:
+            expected, found = (
+                ", ".join(f"{name} {sizes or shape}" for name, shape, sizes, _ in leaves)
+                for leaves in (ours, theirs)
+            )
+            return f"it expects {expected}, and the environment gives {found}"
+        if self.actions != other.actions:
+            return f"it expects {self.actions}, and the environment has {other.actions}"
+        return None

@@ -1,0 +1,59 @@
+"""Running totals of what training has seen."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from valuerl.training.collection import Trajectory
+
+
+class Episode(NamedTuple):
+    step: int
+    score: float
+    clipped_score: float
+    length: int
+    greedy_share: float
+
+
+@dataclass
+class Totals:
+    """Sums since the last row of the training log."""
+
+    steps: int = 0
+    entropy: float = 0.0
+    greedy: float = 0.0
+    episodes: int = 0
+    score: float = 0.0
+    clipped_score: float = 0.0
+    updates: int = 0
+    loss: float = 0.0
+    q: float = 0.0
+
+
+def tally(trajectory: Trajectory, running: np.ndarray, totals: Totals, steps: int) -> list[Episode]:
+    """Count a round, and return the episodes that ended in it.
+
+    `running` is [env, 4]: the return, clipped return, length and greedy actions so far.
+    """
+    record = trajectory.steps
+    real = ~record.first
+    gains = np.stack([record.reward, record.reward.clip(-1, 1), real, trajectory.greedy & real], -1)
+    running[record.first[0]] = 0  # Also forgets an episode that a resume has cut.
+    sums = running + gains.cumsum(0, dtype=np.float64)
+    counted = np.zeros_like(running)
+    clock = steps + real.cumsum().reshape(real.shape)
+    episodes = []
+    for t, env in zip(*np.nonzero(record.terminated | record.truncated), strict=True):
+        score, clipped, length, greedy = (sums[t, env] - counted[env]).tolist()
+        counted[env] = sums[t, env]
+        episodes.append(Episode(int(clock[t, env]), score, clipped, int(length), greedy / length))
+    running[:] = sums[-1] - counted
+
+    totals.steps += int(real.sum())
+    totals.entropy += float(trajectory.entropy[real].sum())
+    totals.greedy += float(gains[..., 3].sum())
+    totals.episodes += len(episodes)
+    totals.score += sum(episode.score for episode in episodes)
+    totals.clipped_score += sum(episode.clipped_score for episode in episodes)
+    return episodes
