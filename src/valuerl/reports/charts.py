@@ -1,0 +1,216 @@
+"""What each figure of a report shows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from valuerl.reports.analysis import NORMALISATION, Analysis
+from valuerl.reports.drawing import Chart, Curve, Interval, Panel
+from valuerl.reports.estimates import mean_band
+from valuerl.reports.measures import DISTURBANCES
+from valuerl.reports.results import Group, Results
+from valuerl.reports.text import listed
+
+_STEPS = "Environment steps"
+_BAND = "Lines are means over seeds, and bands are 95% t intervals; one seed gives no band."
+_SOLVING_LINE = "A dashed line marks the solving score, if it is within view."
+_SHARE_LIMITS = (-0.04, 1.04)
+
+
+def charts(analysis: Analysis) -> dict[str, Chart]:
+    """Each figure by its file's name."""
+    results = analysis.results
+    return {
+        "learning_curves": Chart(
+            "Learning curves",
+            f"Evaluations during training. {_BAND} Each point rests on the seeds that got that "
+            f"far. {_SOLVING_LINE}",
+            _STEPS,
+            "Raw return",
+            _over_seeds(results, lambda group: group.by_seed("evaluations", "return"), True),
+        ),
+        "learning_curves_deviation": Chart(
+            "Mean ± standard deviation",
+            "The same evaluations, over all episodes of all seeds. The band shows how episodes "
+            "spread, and not how sure the mean is.",
+            _STEPS,
+            "Raw return",
+            _panels(results, _deviation_band, solving_line=True),
+        ),
+        "clipped_curves": Chart(
+            "Clipped return",
+            f"Evaluations with rewards clipped to [−1, 1], for runs that trained on them. {_BAND}",
+            _STEPS,
+            "Clipped return",
+            _over_seeds(results, _clipped_curves),
+        ),
+        "training_return": Chart(
+            "Training return",
+            f"The episodes played in training, exploration included. {_BAND}",
+            _STEPS,
+            "Raw return in training",
+            _over_seeds(results, lambda group: group.by_seed("training", "return"), True),
+        ),
+        "solved": Chart(
+            "Seeds solved",
+            "The share of seeds that had reached the solving score in an evaluation. Unsolved "
+            "seeds keep a line below 1.",
+            _STEPS,
+            "Share of seeds solved",
+            [replace(p, limits=_SHARE_LIMITS) for p in _panels(results, _solved_share)],
+            staircase=True,
+        ),
+        "final_scores": _final_scores(analysis),
+        "pooled_iqm": _pooled_iqm(analysis),
+        "improvement": _improvement(analysis),
+        "q_bias": Chart(
+            "Q bias over training",
+            "Q less the discounted return that followed, in the rewards that training used. Above "
+            f"0 is overestimation. {_BAND}",
+            _STEPS,
+            "Q bias",
+            [
+                replace(panel, reference=0.0)
+                for panel in _over_seeds(results, lambda g: g.by_seed("evaluations", "q_bias"))
+            ],
+        ),
+        "greedy_share": Chart(
+            "Greedy share",
+            f"The share of training actions that were the greedy one. {_BAND}",
+            _STEPS,
+            "Share of greedy actions",
+            [
+                replace(panel, limits=_SHARE_LIMITS)
+                for panel in _over_seeds(results, lambda g: g.by_seed("training", "greedy_share"))
+            ],
+        ),
+        **{f"robustness_{kind}": _robustness(results, kind) for kind in DISTURBANCES},
+    }
+
+
+def _panels(
+    results: Results, band_of: Callable[[Group], pd.DataFrame], solving_line: bool = False
+) -> list[Panel]:
+    """A panel for each environment that has something to show."""
+    panels = []
+    for env, groups in results.by_env.items():
+        bands = [Curve(group.variant, band_of(group)) for group in groups]
+        if curves := [curve for curve in bands if not curve.band.empty]:
+            limits = _around(pd.concat([curve.band for curve in curves]).to_numpy())
+            reference = _solving_score(groups) if solving_line else None
+            panels.append(Panel(env, curves, reference=reference, limits=limits))
+    return panels
+
+
+def _over_seeds(
+    results: Results, by_seed: Callable[[Group], pd.DataFrame], solving_line: bool = False
+) -> list[Panel]:
+    """The view holds what the seeds scored: the interval of two or three would dwarf the curves."""
+    seen: dict[str, list[np.ndarray]] = {}
+
+    def band_of(group: Group) -> pd.DataFrame:
+        seeds = by_seed(group)
+        seen.setdefault(group.env, []).append(seeds.to_numpy().ravel())
+        return seeds if seeds.empty else mean_band(seeds)
+
+    panels = _panels(results, band_of, solving_line)
+    return [replace(p, limits=_around(np.concatenate(seen[p.title]))) for p in panels]
+
+
+def _around(values: np.ndarray) -> tuple[float, float] | None:
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return None
+    margin = 0.06 * np.ptp(values) or 1.0
+    return float(values.min() - margin), float(values.max() + margin)
+
+
+def _solving_score(groups: list[Group]) -> float | None:
+    return next((group.solved_at for group in groups if group.solved_at is not None), None)
+
+
+def _clipped_curves(group: Group) -> pd.DataFrame:
+    if not group.clips_rewards:
+        return pd.DataFrame(dtype=float)
+    return group.by_seed("evaluations", "clipped_return")
+
+
+def _deviation_band(group: Group) -> pd.DataFrame:
+    logs = [run.logs["evaluations"] for run in group.runs if "evaluations" in run.logs]
+    if not logs:
+        return pd.DataFrame()
+    returns = pd.concat(logs).groupby("scheduled_step")["return"]
+    mean, deviation = returns.mean(), returns.std(ddof=0)
+    return pd.DataFrame({"value": mean, "low": mean - deviation, "high": mean + deviation})
+
+
+def _solved_share(group: Group) -> pd.DataFrame:
+    if not group.solvers:
+        return pd.DataFrame()
+    solves = np.sort([run.solve.step for run in group.solvers if run.solve])
+    steps = np.unique([0, *solves, max(run.steps for run in group.solvers)])
+    share = solves.searchsorted(steps, "right") / len(group.solvers)
+    return pd.DataFrame({"value": share, "low": np.nan, "high": np.nan}, index=steps)
+
+
+def _final_scores(analysis: Analysis) -> Chart:
+    rows: dict[str, list[Interval]] = {}
+    for summary in analysis.summaries:
+        group = summary.group
+        if seeds := group.finals("mean_return").tolist():
+            row = Interval(group.variant, group.variant, summary.final_iqm, seeds)
+            rows.setdefault(group.env, []).append(row)
+    caption = (
+        "Markers are interquartile means, and bars are 95% bootstrap intervals, which are too "
+        "narrow with few seeds. Each tick below a bar is one seed."
+    )
+    panels = [Panel(env, intervals=intervals) for env, intervals in rows.items()]
+    return Chart("Final scores by seed", caption, "Final raw return", "Variant", panels)
+
+
+def _pooled_iqm(analysis: Analysis) -> Chart:
+    rows: dict[tuple[str, ...], list[Interval]] = {}
+    for variant, envs, _, iqm in analysis.pooled:
+        rows.setdefault(envs, []).append(Interval(variant, variant, iqm))
+    panels = [
+        Panel(listed(envs, 4), intervals=intervals, limits=_SHARE_LIMITS)
+        for envs, intervals in rows.items()
+    ]
+    caption = f"Bars are 95% stratified bootstrap intervals. {NORMALISATION}"
+    return Chart("Pooled IQM", caption, "IQM of normalised final raw return", "Variant", panels)
+
+
+def _improvement(analysis: Analysis) -> Chart:
+    # A pair's pooled estimate comes after its others, and so takes their place.
+    widest = {(p.first, p.second): (p, estimate) for p, estimate in analysis.improvements}
+    rows: dict[tuple[str, ...], list[Interval]] = {}
+    for (first, second), (pairing, estimate) in widest.items():
+        row = Interval(f"{first} vs {second}", first, estimate)
+        rows.setdefault(tuple(pairing.samples), []).append(row)
+    panels = [
+        Panel(listed(envs, 4), intervals=intervals, reference=0.5, limits=_SHARE_LIMITS)
+        for envs, intervals in rows.items()
+    ]
+    caption = (
+        "The chance that a seed of X has a higher final raw return than a seed of Y, averaged over "
+        "the environments that both have. Bars are 95% stratified bootstrap intervals, which are "
+        "too narrow with few seeds: the findings say which differences hold."
+    )
+    return Chart("Probability of improvement", caption, "P(X > Y)", "X vs Y", panels)
+
+
+def _robustness(results: Results, kind: str) -> Chart:
+    words = DISTURBANCES[kind]
+    panels = _over_seeds(results, lambda group: group.swept(kind), solving_line=True)
+    # One solving score marks versions of one task, such as a discrete and a continuous lander.
+    if len(panels) > 1 and {p.reference for p in panels} == {panels[0].reference} - {None}:
+        limits = np.array([panel.limits for panel in panels if panel.limits])
+        panels = [replace(panel, limits=(limits.min(), limits.max())) for panel in panels]
+        curves = [curve for panel in panels for curve in panel.curves]
+        if len({curve.variant for curve in curves}) == len(curves):
+            title = "; ".join(f"{p.title}: {listed(c.variant for c in p.curves)}" for p in panels)
+            panels = [replace(panels[0], title=title, curves=curves)]
+    caption = f"Each seed's kept policy, with no further training. {_BAND} {_SOLVING_LINE}"
+    return Chart(f"Robustness to {words}", caption, words.capitalize(), "Raw return", panels)

@@ -1,0 +1,223 @@
+"""Panels of curves and of intervals, drawn without pyplot so that no global state changes."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from valuerl.reports.estimates import Estimate
+from valuerl.reports.text import one_line
+
+# Matplotlib's petroff10 cycle, made for colour-vision deficiencies. Matplotlib 3.9 lacks it.
+COLOURS = (
+    *("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"),
+    *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
+)
+MARKERS = "os^Dv<P>X*h"
+DASHES = ("-", "--", ":", "-.")
+DOTS_PER_INCH = 130
+MOST_PIXELS = 30_000  # In height. A taller image would be more than browsers show.
+_FONT_SIZE = 9
+_LINE_INCHES = 0.17
+_STYLE: dict[Any, Any] = {
+    "font.size": _FONT_SIZE,
+    "text.parse_math": False,
+    "axes.titlesize": 10,
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e6e6",
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+}
+_REFERENCE: dict[str, Any] = {"color": "#333333", "linestyle": (0, (4, 3)), "linewidth": 0.8}
+
+
+class Curve(NamedTuple):
+    variant: str
+    band: pd.DataFrame  # The columns value, low and high, indexed by x.
+
+
+class Interval(NamedTuple):
+    label: str
+    variant: str  # Gives the colour.
+    estimate: Estimate
+    seeds: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    curves: Sequence[Curve] = ()
+    intervals: Sequence[Interval] = ()
+    reference: float | None = None  # Where a dashed line goes.
+    limits: tuple[float, float] | None = None  # Of the axis that holds the values.
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    panels: Sequence[Panel]  # Empty if this report has no use for the chart.
+    staircase: bool = False
+
+
+class Drawn(NamedTuple):
+    chart: Chart
+    png: bytes
+    pdf: bytes
+
+
+def draw(chart: Chart, variants: Sequence[str]) -> Drawn:
+    """A variant's place in `variants` gives it the same look in every chart."""
+    looks = {variant: _look(index) for index, variant in enumerate(variants)}
+    png, pdf = io.BytesIO(), io.BytesIO()
+    with _house_style():
+        figure = (_curves if chart.panels[0].curves else _intervals)(chart, looks)
+        dpi = min(DOTS_PER_INCH, MOST_PIXELS / figure.get_figheight())
+        figure.savefig(png, format="png", dpi=dpi)
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Drawn(chart, png.getvalue(), pdf.getvalue())
+
+
+@contextmanager
+def _house_style() -> Iterator[None]:
+    with mpl.rc_context(), warnings.catch_warnings():
+        mpl.rcdefaults()
+        mpl.rcParams.update(_STYLE)
+        # A name may hold characters that the font lacks. The tables still show them.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "linestyle": DASHES[index // len(COLOURS) % len(DASHES)],
+    }
+
+
+def _curves(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
+    shown = {curve.variant for panel in chart.panels for curve in panel.curves}
+    labels = {variant: _shortened(variant) for variant in looks if variant in shown}
+    columns = _columns(len(chart.panels), 3)
+    size = {1: (6.2, 3.4), 2: (4.0, 2.8), 3: (2.7, 2.1)}[columns]
+    entry_width = _widest(list(labels.values())) + 0.7
+    legend_columns = min(len(labels), max(1, int(columns * (size[0] + 0.9) / entry_width)))
+    legend_height = math.ceil(len(labels) / legend_columns) * 0.2 + 0.15
+    figure, all_axes = _grid(chart, columns, size, left=0.8, below=legend_height)
+    for axes, panel in zip(all_axes, chart.panels, strict=True):
+        for place, (variant, band) in enumerate(panel.curves):
+            look, x, spacing = looks[variant], band.index.to_numpy(), max(1, len(band) // 7)
+            if band["low"].notna().any():
+                opacity = min(0.2, 0.7 / len(panel.curves))
+                low, high = band["low"].to_numpy(), band["high"].to_numpy()
+                axes.fill_between(x, low, high, color=look["color"], alpha=opacity, linewidth=0)
+            axes.plot(
+                x,
+                band["value"].to_numpy(),
+                markevery=(place % spacing, spacing),  # Staggered, so that none hides another.
+                markersize=4.5,
+                linewidth=1.4,
+                drawstyle="steps-post" if chart.staircase else "default",
+                **look,
+            )
+        if panel.limits:
+            axes.set_ylim(panel.limits)
+        if panel.reference is not None:
+            axes.axhline(panel.reference, **_REFERENCE)
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        if axes.get_xlim()[1] > 1000:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(
+        [Line2D([], [], markersize=5, **looks[variant]) for variant in labels],
+        [f" {label}" for label in labels.values()],  # A leading underscore would hide the entry.
+        loc="lower center",
+        ncols=legend_columns,
+        handletextpad=0.3,
+        frameon=False,
+    )
+    return figure
+
+
+def _intervals(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
+    labels = [[_shortened(row.label) for row in panel.intervals] for panel in chart.panels]
+    left = _widest([label for panel in labels for label in panel]) + 0.45
+    columns = _columns(len(chart.panels), 2 if left > 1.5 else 3)
+    size = (4.6 if columns == 1 else 2.9, 0.24 * max(map(len, labels)) + 0.35)
+    figure, all_axes = _grid(chart, columns, size, left=left, below=0)
+    for axes, panel, names in zip(all_axes, chart.panels, labels, strict=True):
+        rows, places = panel.intervals, range(len(panel.intervals))
+        _, lows, highs = np.array([row.estimate for row in rows]).T
+        axes.hlines(places, lows, highs, [looks[row.variant]["color"] for row in rows], lw=3)
+        for place, row in enumerate(rows):
+            axes.plot(row.estimate.value, place, mec="black", mew=0.6, **looks[row.variant])
+        if seeds := [(x, place + 0.3) for place, row in enumerate(rows) for x in row.seeds]:
+            axes.plot(*np.array(seeds).T, "|", color="#333333", markersize=4)
+        if panel.reference is not None:
+            axes.axvline(panel.reference, **_REFERENCE)
+        axes.set_yticks(places, names)
+        axes.set(xlim=panel.limits, ylim=(len(rows) - 0.3, -0.6))
+        axes.grid(False, axis="y")
+    return figure
+
+
+def _grid(
+    chart: Chart, columns: int, size: tuple[float, float], left: float, below: float
+) -> tuple[Figure, list[Axes]]:
+    """Placed in inches, since a layout engine would double the time that a report takes."""
+    (width, height), right, bottom = size, 0.25, 0.55
+    titles = [
+        textwrap.wrap(one_line(panel.title), int(width * 12), max_lines=3) for panel in chart.panels
+    ]
+    top = 0.2 + _LINE_INCHES * max(map(len, titles))
+    rows = math.ceil(len(titles) / columns)
+    cell = left + width + right, top + height + bottom
+    whole = columns * cell[0], rows * cell[1] + below
+    figure, all_axes = Figure(figsize=whole), []
+    for index, title in enumerate(titles):
+        row, column = divmod(index, columns)
+        x, y = column * cell[0] + left, (rows - 1 - row) * cell[1] + bottom + below
+        axes = figure.add_axes((x / whole[0], y / whole[1], width / whole[0], height / whole[1]))
+        axes.set(title="\n".join(title), xlabel=chart.x_label, ylabel=chart.y_label)
+        axes.xaxis.set_label_coords(0.5, -0.3 / height)
+        axes.yaxis.set_label_coords((0.22 - left) / width, 0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        all_axes.append(axes)
+    return figure, all_axes
+
+
+def _columns(panels: int, most: int) -> int:
+    return 2 if panels == 4 else min(panels, most)
+
+
+def _shortened(name: str, most: int = 80) -> str:
+    """Keeps both ends, since the variants of a grid differ at the end."""
+    name = one_line(name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def _widest(labels: list[str]) -> float:
+    """In inches."""
+    font = FontProperties(size=_FONT_SIZE)
+    widths = (text_to_path.get_text_width_height_descent(s, font, False)[0] for s in set(labels))
+    return max(widths) / 72

@@ -1,0 +1,76 @@
+"""Estimates over seeds, with 95% intervals. A stratum is one environment's scores."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special  # scipy.stats would add half a second to every report.
+
+Sample = tuple[np.ndarray, np.ndarray]  # Two variants' scores in one environment.
+IQM_RESAMPLES = 10_000
+IMPROVEMENT_RESAMPLES = 2_000
+
+
+class Estimate(NamedTuple):
+    """NaN stands for what the seeds can't give, such as an interval from one seed."""
+
+    value: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+
+
+def mean(scores: np.ndarray) -> Estimate:
+    """With Student's t interval."""
+    if len(scores) < 2:
+        return Estimate(*scores.tolist())
+    centre, margin = scores.mean(), _margin(scores.std(ddof=1), len(scores))
+    return Estimate(float(centre), float(centre - margin), float(centre + margin))
+
+
+def mean_band(by_seed: pd.DataFrame) -> pd.DataFrame:
+    """`mean` for each row, over the seeds that have a figure there."""
+    centre, margin = by_seed.mean(axis=1), _margin(by_seed.std(axis=1), by_seed.count(axis=1))
+    return pd.DataFrame({"value": centre, "low": centre - margin, "high": centre + margin})
+
+
+def iqm(strata: Sequence[np.ndarray]) -> Estimate:
+    """The interquartile mean. The bootstrap draws seeds anew within each stratum."""
+    scores = np.concatenate(strata)
+    if not len(scores):
+        return Estimate()
+    value = float(_middle_half_mean(scores))
+    if min(map(len, strata)) < 2:
+        return Estimate(value)
+    rng = np.random.default_rng(0)
+    resampled = np.hstack([rng.choice(s, (IQM_RESAMPLES, len(s))) for s in strata])
+    return Estimate(value, *_percentile_interval(_middle_half_mean(resampled)))
+
+
+def probability_of_improvement(samples: Sequence[Sample]) -> Estimate:
+    """The chance that a seed of the first variant beats one of the second. A tie counts half."""
+    wins = [(np.sign(first[:, None] - second) + 1) / 2 for first, second in samples]
+    value = float(np.mean([table.mean() for table in wins]))
+    if min(min(table.shape) for table in wins) < 2:
+        return Estimate(value)
+    rng = np.random.default_rng(0)
+    resampled = []
+    for table in wins:
+        rows, columns = (
+            rng.multinomial(n, np.full(n, 1 / n), IMPROVEMENT_RESAMPLES) / n for n in table.shape
+        )
+        resampled.append((rows @ table * columns).sum(axis=1))
+    return Estimate(value, *_percentile_interval(np.mean(resampled, axis=0)))
+
+
+def _margin(deviation: np.ndarray | float, seeds: np.ndarray | int) -> np.ndarray:
+    return special.stdtrit(seeds - 1, 0.975) * deviation / np.sqrt(seeds)
+
+
+def _middle_half_mean(scores: np.ndarray) -> np.ndarray:
+    count = scores.shape[-1]
+    return np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1)
+
+
+def _percentile_interval(resampled: np.ndarray) -> list[float]:
+    return np.percentile(resampled, [2.5, 97.5]).tolist()

@@ -1,0 +1,101 @@
+"""What the data support, in plain words."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from valuerl.reports.analysis import Analysis, Summary
+from valuerl.reports.comparisons import MOST_VARIANTS_IN_PAIRS, Comparison
+from valuerl.reports.results import Results
+from valuerl.reports.significance import FEWEST_POOLED_SEEDS, FEWEST_SEEDS
+from valuerl.reports.text import MISSING, counted, listed, number, one_line, with_interval
+
+
+def findings(analysis: Analysis) -> list[str]:
+    results, comparisons = analysis.results, analysis.comparisons
+    statements = [*_missing_runs(results), *_claims(comparisons), *_non_claims(comparisons)]
+    if len(results.variants) == 1:
+        statements += filter(None, map(_description, analysis.summaries))
+    if not comparisons:
+        statements.append("No two variants can be compared, so no difference is claimed.")
+    return [one_line(statement) for statement in (*statements, *_cautions(results))]
+
+
+def _missing_runs(results: Results) -> Iterator[str]:
+    runs = results.runs
+    if troubled := Counter(run.status for run in runs if run.status != "finished"):
+        counts = listed(f"{count} {status}" for status, count in troubled.items())
+        yield (
+            f"Of {counted(len(runs), 'run')}, {counts}. Final scores and comparisons rest on the "
+            "runs that finished training, which may not be typical of the rest."
+        )
+
+
+def _claims(comparisons: list[Comparison]) -> Iterator[str]:
+    """One sentence for all the variants that a winner beats on one measure."""
+    wins: dict[tuple[tuple[str, ...], str, str], list[Comparison]] = {}
+    for c in comparisons:
+        if c.winner is not None:
+            wins.setdefault((tuple(c.pairing.samples), c.measure.claim, c.winner), []).append(c)
+    for (envs, claim, winner), won in wins.items():
+        place = f"On {envs[0]}" if len(envs) == 1 else f"Over {listed(envs, 4)} together"
+        losers = listed(_loser(comparison) for comparison in won)
+        p = max(comparison.adjusted_p for comparison in won)
+        bound = "< 0.001" if p < 0.001 else f"{'=' if len(won) == 1 else '≤'} {p:.3f}"
+        yield f"{place}, {winner} {claim} than {losers}; adjusted p {bound}."
+
+
+def _loser(comparison: Comparison) -> str:
+    pairing = comparison.pairing
+    loser, means = pairing.second, [number(mean) for mean in pairing.means]
+    if comparison.winner == pairing.second:
+        loser, means = pairing.first, means[::-1]
+    return loser if MISSING in means else f"{loser} ({means[0]} against {means[1]})"
+
+
+def _non_claims(comparisons: list[Comparison]) -> Iterator[str]:
+    verdicts = Counter(comparison.verdict for comparison in comparisons)
+    if unsupported := verdicts["not supported"]:
+        tested = counted(unsupported + verdicts["supported"], "comparison")
+        yield (
+            f"The data support no difference in {unsupported:,} of the {tested} tested. That "
+            "doesn't show those variants to be equal: more seeds might tell them apart."
+        )
+    if untested := verdicts["too few seeds"]:
+        envs = dict.fromkeys(c.pairing.scope for c in comparisons if c.outcome is None)
+        yield (
+            f"There are too few seeds for {counted(untested, 'comparison')} on {listed(envs, 4)}, "
+            f"so no difference is claimed there. A claim needs {FEWEST_SEEDS} finished seeds of "
+            f"each variant, or {FEWEST_POOLED_SEEDS} in each of several environments pooled."
+        )
+
+
+def _description(summary: Summary) -> str:
+    group, parts = summary.group, []
+    if seeds := len(group.finals("mean_return")):
+        score = with_interval(summary.final_return)
+        parts.append(f"the final raw return is {score}, from {counted(seeds, 'seed')}")
+    if summary.solved is not None:
+        tried = counted(len(group.solvers), "seed")
+        parts.append(f"{summary.solved} of {tried} reached {number(group.solved_at)}")
+        if (steps := number(summary.median_steps_to_solve)) != MISSING:
+            parts[-1] += f", after {'a median of ' if len(group.solvers) > 1 else ''}{steps} steps"
+    return f"On {group.env}, {'; '.join(parts)}." if parts else ""
+
+
+def _cautions(results: Results) -> Iterator[str]:
+    for env, groups in results.by_env.items():
+        users: dict[str, dict[str, None]] = {}
+        for group in groups:
+            for run in group.runs:
+                users.setdefault(run.entry.folder, {})[group.variant] = None
+        for names in dict.fromkeys(tuple(names) for names in users.values() if len(names) > 1):
+            yield f"On {env}, {listed(names)} share the same runs, and are not compared."
+        if len({run.final.protocol for g in groups for run in g.runs if run.final}) > 1:
+            yield f"On {env}, the final scores come from different protocols."
+        if len({record.settings.steps for g in groups for record in g.records}) > 1:
+            yield f"On {env}, the runs have different budgets of steps."
+    if any(len(groups) > MOST_VARIANTS_IN_PAIRS for groups in results.by_env.values()):
+        yield (
+            f"Where an environment has more than {MOST_VARIANTS_IN_PAIRS} variants, each is "
+            "compared only with the first."
+        )

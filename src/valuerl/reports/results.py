@@ -1,0 +1,256 @@
+"""What a run or a study has written so far, read from its folders."""
+
+import io
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pydantic import BaseModel, Field
+
+from valuerl.errors import UsageError
+from valuerl.reports.manifest import MANIFEST, Entry, Manifest
+from valuerl.runs.folder import Record, RunFolder
+from valuerl.runs.logs import COLUMNS
+from valuerl.runs.storage import read_json, reading
+
+Status = Literal["finished", "unfinished", "not started", "failed", "damaged"]
+
+
+class Scored(BaseModel):
+    """An evaluation, as a result or a sweep's file holds it."""
+
+    returns: list[float] = Field(min_length=1)
+    mean_return: float
+    mean_clipped_return: float
+    q_bias: float | None = None
+    q_bias_share: float | None = None
+    capped_episodes: int = 0
+    protocol: str = ""
+
+
+class Result(BaseModel):
+    steps: int
+    wall_seconds: float
+    stopped_early: bool = False
+    policy_step: int | None = None
+    final: Scored | None
+    notes: list[str] = []
+
+
+class Solve(NamedTuple):
+    step: float
+    scheduled_step: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SeedRun:
+    entry: Entry
+    status: Status
+    problem: str = ""
+    record: Record | None = None
+    result: Result | None = None
+    logs: dict[str, pd.DataFrame] = field(default_factory=dict)  # Only those that have rows.
+    sweep: dict[tuple[str, float], Scored] = field(default_factory=dict)  # By kind and level.
+
+    @property
+    def final(self) -> Scored | None:
+        return self.result.final if self.result else None
+
+    @property
+    def steps(self) -> int:
+        if self.result:
+            return self.result.steps
+        return max((int(log["step"].iloc[-1]) for log in self.logs.values()), default=0)
+
+    @cached_property
+    def curves(self) -> dict[str, pd.DataFrame]:
+        """The evaluations and the training log, each with one row per scheduled step."""
+        curves = {name: log.groupby("scheduled_step").mean() for name, log in self._stepped()}
+        if (log := self.logs.get("evaluations")) is not None:
+            # An episode's bias is a mean over its steps, so longer episodes weigh more.
+            weights = log["q_bias_steps"].where(log["q_bias"].notna())
+            parts = pd.DataFrame({"error": log["q_bias"] * weights, "steps": weights})
+            sums = parts.groupby(log["scheduled_step"]).sum()
+            curves["evaluations"]["q_bias"] = sums["error"] / sums["steps"]
+        return curves
+
+    @cached_property
+    def solve(self) -> Solve | None:
+        """The first evaluation whose mean raw return reached the solving score."""
+        if not self.record or self.record.solved_at is None or "evaluations" not in self.logs:
+            return None
+        curve = self.curves["evaluations"]
+        reached = curve.loc[curve["return"] >= self.record.solved_at, "step"]
+        if reached.empty:
+            return None
+        step, seconds = reached.iloc[0], np.nan
+        if (timing := self.logs.get("timing")) is not None:
+            seconds = timing.loc[timing["step"] == step, "seconds"].max()
+        return Solve(float(step), float(reached.index[0]), float(seconds))
+
+    def _stepped(self) -> list[tuple[str, pd.DataFrame]]:
+        return [(name, log) for name, log in self.logs.items() if name != "timing"]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The seeds of one variant on one environment."""
+
+    env: str
+    variant: str
+    runs: list[SeedRun]
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return [run.record for run in self.runs if run.record]
+
+    @cached_property
+    def finished(self) -> list[SeedRun]:
+        return [run for run in self.runs if run.result]
+
+    @property
+    def solved_at(self) -> float | None:
+        return self.records[0].solved_at if self.records else None
+
+    @property
+    def clips_rewards(self) -> bool:
+        return any(record.settings.clip_rewards for record in self.records)
+
+    @property
+    def solvers(self) -> list[SeedRun]:
+        """The seeds that had their chance to solve. A failed one counts, as unsolved."""
+        if self.solved_at is None or not self.records[0].settings.eval_every:
+            return []
+        return [run for run in self.runs if "evaluations" in run.logs or run.status == "failed"]
+
+    def finals(self, name: str) -> np.ndarray:
+        """One figure of the final episodes, for each seed that has it."""
+        values = np.array([getattr(run.final, name) for run in self.runs if run.final], float)
+        return values[np.isfinite(values)]
+
+    def by_seed(self, log: str, column: str, finished: bool = False) -> pd.DataFrame:
+        """A row per scheduled step, and a column per seed."""
+        runs = self.finished if finished else self.runs
+        curves = [run.curves[log][column] for run in runs if log in run.logs]
+        if not curves:
+            return pd.DataFrame(dtype=float)
+        return pd.concat(curves, axis=1, ignore_index=True).sort_index().dropna(how="all")
+
+    def swept(self, kind: str) -> pd.DataFrame:
+        """Mean raw returns: a row per level of the disturbance, and a column per seed."""
+        seeds = [
+            {level: scored.mean_return for (k, level), scored in run.sweep.items() if k == kind}
+            for run in self.runs
+        ]
+        return pd.DataFrame([seed for seed in seeds if seed], dtype=float).T.sort_index()
+
+    def shares_runs_with(self, other: "Group") -> bool:
+        folders = {Path(run.entry.folder) for run in self.runs}
+        return any(Path(run.entry.folder) in folders for run in other.runs)
+
+
+@dataclass(frozen=True)
+class Results:
+    name: str
+    description: str
+    groups: list[Group]
+    variants: list[str]
+
+    @property
+    def runs(self) -> list[SeedRun]:
+        return [run for group in self.groups for run in group.runs]
+
+    @cached_property
+    def by_env(self) -> dict[str, list[Group]]:
+        envs = dict.fromkeys(group.env for group in self.groups)
+        return {env: [group for group in self.groups if group.env == env] for env in envs}
+
+
+def read_results(path: Path) -> Results:
+    manifest = _manifest_of(path)
+    envs = dict.fromkeys(entry.env for entry in manifest.runs)
+    variants = list(dict.fromkeys(entry.variant for entry in manifest.runs))
+    runs: dict[tuple[str, str], list[SeedRun]] = {}
+    for entry in sorted(manifest.runs, key=lambda entry: entry.seed):
+        runs.setdefault((entry.env, entry.variant), []).append(_read_run(path, entry))
+    groups = [Group(e, v, runs[e, v]) for e in envs for v in variants if (e, v) in runs]
+    return Results(manifest.name, manifest.description, groups, variants)
+
+
+def _manifest_of(path: Path) -> Manifest:
+    """A lone run is a study of one."""
+    if (path / MANIFEST).is_file():
+        return Manifest.read(path)
+    if not RunFolder(path).record_file.is_file():
+        reason = f"it has no run.json or {MANIFEST}" if path.exists() else "there is no such folder"
+        raise UsageError(f"{path} is not a run or a study: {reason}.")
+    record = RunFolder(path).record()
+    settings = record.settings
+    entry = Entry(env=record.env_name, variant=settings.algo, seed=settings.seed, folder=".")
+    return Manifest(name=f"{settings.algo} on {record.env_name}", runs=[entry])
+
+
+def _read_run(study: Path, entry: Entry) -> SeedRun:
+    folder = RunFolder(study / entry.folder)
+    failure = entry.error is not None
+    if not folder.record_file.exists():
+        return SeedRun(entry, "failed" if failure else "not started", entry.error or "")
+    try:
+        # The result comes first: once it exists, the logs are whole.
+        record, result = folder.record(), _read_result(folder)
+        logs = _read_logs(folder.path, record, finished=result is not None)
+    except UsageError as error:
+        return SeedRun(entry, "failed" if failure else "damaged", entry.error or str(error))
+    sweep, faults = _read_sweep(folder.path, entry)
+    status: Status = "finished" if result else "unfinished"
+    if failure or faults:
+        status = "failed" if failure else "damaged"
+    return SeedRun(entry, status, entry.error or " ".join(faults), record, result, logs, sweep)
+
+
+def _read_result(folder: RunFolder) -> Result | None:
+    content = folder.result()
+    with reading(folder.result_file):
+        return None if content is None else Result(**content)
+
+
+def _read_logs(folder: Path, record: Record, finished: bool) -> dict[str, pd.DataFrame]:
+    logs = {}
+    for name in ("evaluations", "training", "timing"):
+        path = folder / f"{name}.csv"
+        if not finished and not path.exists():
+            continue
+        with reading(path):
+            content = path.read_bytes()
+            whole_lines = content[: content.rfind(b"\n") + 1]
+            if finished and whole_lines != content:
+                raise ValueError("its last line is cut short")
+            if not finished and not whole_lines:
+                continue
+            log = pd.read_csv(io.BytesIO(whole_lines), dtype=float)[COLUMNS[name].split()]
+            if not np.isfinite(log["step"]).all():
+                raise ValueError("a row has no step")
+        if name == "evaluations" and not finished:
+            episodes = log.groupby("step")["step"].transform("size")
+            log = log[episodes >= record.settings.eval_episodes]
+        if not log.empty:
+            logs[name] = log.where(np.isfinite(log))
+    return logs
+
+
+def _read_sweep(folder: Path, entry: Entry) -> tuple[dict[tuple[str, float], Scored], list[str]]:
+    """The levels scored so far, and what is wrong with the files that can't be read."""
+    sweep: dict[tuple[str, float], Scored] = {}
+    faults = []
+    for disturbance in entry.robustness:
+        if (path := folder / disturbance.file).exists():
+            try:
+                with reading(path):
+                    sweep[disturbance.kind, disturbance.level] = Scored(**read_json(path))
+            except UsageError as error:
+                faults.append(str(error))
+    return sweep, faults

@@ -1,0 +1,152 @@
+"""The report's CSV files."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from valuerl.reports.analysis import Analysis, Summary
+from valuerl.reports.comparisons import Comparison, Pairing
+from valuerl.reports.estimates import Estimate
+from valuerl.reports.results import SeedRun
+from valuerl.reports.text import for_csv
+from valuerl.runs.logs import COLUMNS
+
+Row = dict[str, Any]
+_TEXT_COLUMNS = ("env", "envs", "variant", "versus", "winner", "protocol", "folder")
+
+
+def sheets(analysis: Analysis) -> dict[str, pd.DataFrame | None]:
+    """Each file by name. None stands for one that this report has no use for."""
+    runs = analysis.results.runs
+    optional = {
+        "robustness": [row for run in runs for row in _robustness_rows(run)],
+        "comparisons": [_comparison_row(comparison) for comparison in analysis.comparisons],
+        "improvement": [
+            _pairing_cells(pairing) | _estimate_cells("probability", estimate)
+            for pairing, estimate in analysis.improvements
+        ],
+        "pooled": [
+            {"variant": p.variant, "envs": "; ".join(p.envs), "runs": p.runs}
+            | _estimate_cells("normalised_iqm", p.iqm)
+            for p in analysis.pooled
+        ],
+    }
+    return {
+        "summary": pd.DataFrame(summary_rows(analysis)),
+        "scores": pd.DataFrame(map(_score_row, runs)),
+        "curves": _joined_logs(runs, "evaluations"),
+        "training": _joined_logs(runs, "training"),
+        **{name: pd.DataFrame(rows) if rows else None for name, rows in optional.items()},
+    }
+
+
+def summary_rows(analysis: Analysis) -> list[Row]:
+    """Nothing here depends on the clock, so equal runs give equal rows. Missing is None."""
+    rows = map(_summary_row, analysis.summaries)
+    return [{name: None if pd.isna(cell) else cell for name, cell in row.items()} for row in rows]
+
+
+def as_csv(sheet: pd.DataFrame) -> str:
+    escaped = {
+        column: sheet[column].map({name: for_csv(name) for name in sheet[column].dropna().unique()})
+        for column in _TEXT_COLUMNS
+        if column in sheet
+    }
+    return sheet.assign(**escaped).to_csv(index=False, float_format="%.10g", lineterminator="\n")
+
+
+def _summary_row(summary: Summary) -> Row:
+    group = summary.group
+    finals = [run.final for run in group.runs if run.final]
+    return {
+        "env": group.env,
+        "variant": group.variant,
+        "seeds": len(group.runs),
+        "finished": len(group.finished),
+        "failed": sum(run.status in ("failed", "damaged") for run in group.runs),
+        "steps": max((record.settings.steps for record in group.records), default=None),
+        "final_episodes": sum(len(final.returns) for final in finals),
+        "capped_episodes": sum(final.capped_episodes for final in finals),
+        **_estimate_cells("final_return", summary.final_return),
+        "final_return_std": summary.final_deviation,
+        **_estimate_cells("final_iqm", summary.final_iqm),
+        **_estimate_cells("final_clipped_return", summary.final_clipped_return),
+        **_estimate_cells("q_bias", summary.q_bias),
+        "solved_at": group.solved_at,
+        "solved": summary.solved,
+        "unsolved": None if summary.solved is None else len(group.solvers) - summary.solved,
+        "median_steps_to_solve": summary.median_steps_to_solve,
+        "protocol": " / ".join(dict.fromkeys(final.protocol for final in finals)) or None,
+    }
+
+
+def _score_row(run: SeedRun) -> Row:
+    final, result, solve = run.final, run.result, run.solve
+    return _run_cells(run) | {
+        "status": run.status,
+        "steps": run.steps,
+        "policy_step": result and result.policy_step,
+        "final_episodes": final and len(final.returns),
+        "capped_episodes": final and final.capped_episodes,
+        "final_return": final and final.mean_return,
+        "final_clipped_return": final and final.mean_clipped_return,
+        "q_bias": final and final.q_bias,
+        "q_bias_share": final and final.q_bias_share,
+        "steps_to_solve": solve and solve.step,
+        "seconds_to_solve": solve and solve.seconds,
+        "wall_seconds": result and result.wall_seconds,
+        "folder": run.entry.folder,
+    }
+
+
+def _robustness_rows(run: SeedRun) -> list[Row]:
+    return [
+        _run_cells(run)
+        | {
+            "kind": kind,
+            "level": level,
+            "episodes": len(scored.returns),
+            "capped_episodes": scored.capped_episodes,
+            "mean_return": scored.mean_return,
+            "std_return": np.std(scored.returns),
+            "mean_clipped_return": scored.mean_clipped_return,
+        }
+        for (kind, level), scored in run.sweep.items()
+    ]
+
+
+def _comparison_row(comparison: Comparison) -> Row:
+    mean, versus_mean = comparison.pairing.means
+    return _pairing_cells(comparison.pairing) | {
+        "measure": comparison.measure.name,
+        "mean": mean,
+        "versus_mean": versus_mean,
+        "p": comparison.outcome and comparison.outcome.p,
+        "adjusted_p": comparison.adjusted_p,
+        "verdict": comparison.verdict,
+        "winner": comparison.winner,
+    }
+
+
+def _joined_logs(runs: list[SeedRun], log: str) -> pd.DataFrame:
+    columns = ["env", "variant", "seed", *COLUMNS[log].split()]
+    logs = [run.logs[log].assign(**_run_cells(run)) for run in runs if log in run.logs]
+    return pd.concat(logs, ignore_index=True)[columns] if logs else pd.DataFrame(columns=columns)
+
+
+def _run_cells(run: SeedRun) -> Row:
+    return {"env": run.entry.env, "variant": run.entry.variant, "seed": run.entry.seed}
+
+
+def _pairing_cells(pairing: Pairing) -> Row:
+    return {
+        "envs": "; ".join(pairing.samples),
+        "variant": pairing.first,
+        "versus": pairing.second,
+        "fewest_seeds": pairing.fewest_seeds,
+    }
+
+
+def _estimate_cells(name: str, estimate: Estimate) -> Row:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
