@@ -1,0 +1,1 @@
+"""A trained policy, as a video or as an ONNX model."""

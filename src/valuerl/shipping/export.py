@@ -1,0 +1,26 @@
+"""Exporting a policy to ONNX."""
+
+from pathlib import Path
+
+from valuerl.errors import RunError
+from valuerl.imports import import_extra
+from valuerl.runs.folder import PathLike
+from valuerl.runs.policy import Policy, load
+from valuerl.runs.storage import replacing
+from valuerl.shipping.agreement import disagreement
+from valuerl.shipping.destination import destination
+from valuerl.shipping.graph import convert
+
+
+def export(policy: Policy | PathLike, out: PathLike) -> Path:
+    """Write the greedy policy as an ONNX model, if it acts the same under ONNX Runtime."""
+    path = destination(out, [".onnx"])
+    runtime = import_extra("onnxruntime", "onnx")
+    policy = policy if isinstance(policy, Policy) else load(policy)
+    content = convert(policy).SerializeToString()
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    if reason := disagreement(policy, session):
+        raise RunError(f"The ONNX model and the policy differ: {reason}. Nothing was written.")
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+    return path
