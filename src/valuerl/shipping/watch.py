@@ -1,0 +1,113 @@
+"""Filming a policy as it plays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from valuerl.envs.pool import SerialPool
+from valuerl.envs.source import EnvLike
+from valuerl.runs.evaluation import Evaluator
+from valuerl.runs.folder import PathLike
+from valuerl.runs.policy import Policy, load
+from valuerl.runs.scoring import source_for
+from valuerl.runs.storage import replacing
+from valuerl.seeds import Stream
+from valuerl.settings.schema import Seed, Size, validate
+from valuerl.shipping.cameras import Camera, camera_for
+from valuerl.shipping.charts import charter
+from valuerl.shipping.destination import destination
+from valuerl.shipping.drawing import draw_frame
+from valuerl.shipping.videos import FORMATS, AddFrame
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    returns: list[float]  # Of whole episodes, even if the video is not `complete`.
+    frames: int
+    complete: bool  # False if the video ends early, at its format's frame limit.
+
+
+class _Options(BaseModel):
+    episodes: Annotated[Size, Field(le=1000)]
+    seed: Seed
+    max_steps: Size | None
+
+
+def watch(
+    policy: Policy | PathLike,
+    out: PathLike | None = None,
+    *,
+    env: EnvLike | None = None,
+    episodes: int = 1,
+    seed: int = 0,
+    max_steps: int | None = None,
+) -> Recording:
+    """Write a GIF or an MP4 of the policy beside its Q-values, by default watch.gif in its run.
+
+    The episodes start as those of `evaluate` do with the same seed.
+    """
+    options = validate(_Options, {"episodes": episodes, "seed": seed, "max_steps": max_steps})
+    policy = policy if isinstance(policy, Policy) else load(policy)
+    if out is None:
+        out = (policy.file.parent if policy.file else Path()) / "watch.gif"
+    path = destination(out, FORMATS)
+    video_format = FORMATS[path.suffix.lower()]
+    source = source_for(policy, env)
+    cap = max(policy.conditions.eval_max_steps, source.defaults.get("eval_max_steps", 0))
+    policy = Policy(
+        policy.model, replace(policy.conditions, eval_max_steps=options.max_steps or cap)
+    )
+    with camera_for(source, env, policy.spaces) as camera, replacing(path) as partial:
+        stride = ceil(camera.steps_per_second / video_format.most_per_second)
+        with video_format.open(partial, camera.steps_per_second / stride) as add_frame:
+            pool = _FilmedPool(camera, policy, add_frame, stride, video_format.most_frames)
+            played = Evaluator(pool, source.protocol).play(
+                policy, options.episodes, options.seed, Stream.USER_EVALUATION, position=0
+            )
+    return Recording(path, [episode.score for episode in played], pool.frames, pool.complete)
+
+
+class _FilmedPool(SerialPool):
+    """Draws every `stride`-th state with the action taken in it, and each episode's last state."""
+
+    def __init__(
+        self, camera: Camera, policy: Policy, add_frame: AddFrame, stride: int, most_frames: int
+    ) -> None:
+        super().__init__(lambda: camera.env, range(1), policy.spaces)
+        self.frames, self.complete = 0, True
+        self._camera, self._add_frame = camera, add_frame
+        self._stride, self._most_frames = stride, most_frames
+        self._chart_of = charter(policy, camera.action_names)
+        self._episode, self._playing = 0, False
+
+    def step(self, actions: np.ndarray, active: Sequence[int] | None = None) -> None:
+        if not self._playing:  # This step resets the environment.
+            self._episode, self._playing = self._episode + 1, True
+            self._steps, self._score = 0, 0.0
+            return super().step(actions, active)
+        if self.complete and self._steps % self._stride == 0:
+            self._chart = self._chart_of(self.now, actions)
+            self._shoot()
+        super().step(actions, active)
+        self._steps, self._score = self._steps + 1, self._score + self.now.reward[0]
+
+    def cut(self, slots: Sequence[int]) -> None:
+        self._shoot()
+        self._playing = False
+        super().cut(slots)
+
+    def _shoot(self) -> None:
+        self.complete = self.frames < self._most_frames
+        if self.complete:
+            status = f"episode {self._episode}   step {self._steps}   return {self._score:,.1f}"
+            frame = draw_frame(self._camera.picture(self.now.observation), status, self._chart)
+            if self.frames == 0:
+                self._size = frame.size
+            self._add_frame(frame.resize(self._size))  # An environment's pictures may vary in size.
+            self.frames += 1
