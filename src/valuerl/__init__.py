@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from valuerl.envs.wrappers import StateNoise as StateNoise
     from valuerl.errors import RunError as RunError
     from valuerl.errors import UsageError as UsageError
+    from valuerl.reports.build import report as report
     from valuerl.runs.api import Run as Run
     from valuerl.runs.api import drop_replay as drop_replay
     from valuerl.runs.api import resume as resume
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from valuerl.runs.policy import Policy as Policy
     from valuerl.runs.policy import load as load
     from valuerl.runs.scoring import evaluate as evaluate
+    from valuerl.shipping.export import export as export
+    from valuerl.shipping.watch import watch as watch
+    from valuerl.studies.api import study as study
 
 # Imported on first use, so that `valuerl --help` and reports never wait for JAX.
 _HOMES = {
@@ -33,10 +37,14 @@ _HOMES = {
     "Values": "agents.rules",
     "drop_replay": "runs.api",
     "evaluate": "runs.scoring",
+    "export": "shipping.export",
     "load": "runs.policy",
     "make_env": "envs.source",
+    "report": "reports.build",
     "resume": "runs.api",
+    "study": "studies.api",
     "train": "runs.api",
+    "watch": "shipping.watch",
 }
 __all__ = list(_HOMES)
 

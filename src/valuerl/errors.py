@@ -8,6 +8,16 @@ class UsageError(ValueError):
     """Something the user gave can't be used. The command exits with 2."""
 
 
+class IgnoredSetting(UsageError):
+    """A setting that this run has no use for, though another might."""
+
+    name: str
+
+    def naming(self, name: str) -> "IgnoredSetting":
+        self.name = name
+        return self
+
+
 class RunError(RuntimeError):
     """A run can't go on, and keeps its last good checkpoint. The command exits with 1."""
 

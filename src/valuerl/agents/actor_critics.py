@@ -71,7 +71,7 @@ class DiscreteSAC(ActorCritic):
         q = [critic(now) for critic in model.critics]
         next_q = replace(model, critics=targets).q_values(after)
 
-        wanted = self.settings.target_entropy
+        wanted: Array = self.settings.target_entropy
         if legal is not None:  # Fewer actions allow less entropy, and α would run away.
             wanted *= jnp.log(legal.sum(-1)) / math.log(max(2, legal.shape[-1]))
         return self._total(

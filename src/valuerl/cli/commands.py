@@ -11,6 +11,7 @@ from typing import Any
 
 import valuerl
 from valuerl.cli.options import given_settings, parse_env_kwargs
+from valuerl.studies.catalog import study_text
 
 Output = dict[str, Any]
 
@@ -41,6 +42,38 @@ def evaluate(a: Namespace) -> Output:
     return result
 
 
+def study(a: Namespace) -> Output:
+    if a.print:
+        print(text := study_text(a.target), end="")
+        return {"text": text}
+    result = valuerl.study(a.target, **_given(a, "out seeds steps workers ray"))
+    _say(*result.findings, f"The report is {_shown(result.report)}")
+    if result.failed:
+        _say(f"{len(result.failed)} runs failed. The report says why.")
+    failed = [entry.model_dump(exclude={"robustness"}) for entry in result.failed]
+    paths = {"study": str(result.path), "report": str(result.report)}
+    return {**paths, "summary": result.summary, "findings": result.findings, "failed": failed}
+
+
+def report(a: Namespace) -> Output:
+    made = valuerl.report(a.target, a.out)
+    _say(*made.findings, f"The report is {_shown(made.page)}")
+    return {"report": str(made.page), "summary": made.summary, "findings": made.findings}
+
+
+def watch(a: Namespace) -> Output:
+    recording = valuerl.watch(a.target, a.out, **_given(a, "env episodes seed max_steps"))
+    scores = ", ".join(f"{score:,.5g}" for score in recording.returns)
+    _say(f"Wrote {_shown(recording.path)}: {recording.frames:,} frames, scoring {scores}")
+    return {"video": str(recording.path), "returns": recording.returns, "frames": recording.frames}
+
+
+def export(a: Namespace) -> Output:
+    path = valuerl.export(a.target, a.out)
+    _say(f"Wrote {_shown(path)}. It agrees with the policy under ONNX Runtime.")
+    return {"model": str(path)}
+
+
 def drop_replay(a: Namespace) -> Output:
     valuerl.drop_replay(a.target)
     _say(f"Dropped the replay of {a.target}")
@@ -51,6 +84,10 @@ COMMANDS: dict[str, Callable[[Namespace], Output]] = {
     "train": train,
     "resume": resume,
     "evaluate": evaluate,
+    "study": study,
+    "report": report,
+    "watch": watch,
+    "export": export,
     "drop-replay": drop_replay,
 }
 

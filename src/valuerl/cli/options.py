@@ -83,7 +83,7 @@ def parse_env_kwargs(words: list[str] | None) -> dict[str, Any] | None:
     """From KEY=VALUE words, or from a JSON object."""
     if words is None:
         return None
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
         if isinstance(whole := _json_or_text(word), dict):

@@ -5,6 +5,7 @@ from typing import Any
 
 import valuerl
 from valuerl.cli.options import Parser, add_settings
+from valuerl.studies.catalog import builtin_names
 
 ENV_HELP = "A Gymnasium id, such as LunarLander-v3, ALE/Seaquest-v5 or my_module:MyEnv-v0."
 AGAIN_HELP = "The environment, if it is not the run's own or lies in a module elsewhere."
@@ -56,6 +57,35 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     evaluate.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
     evaluate.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
+
+    study = command(
+        "study",
+        "Run variants over environments and seeds, and report on them.",
+        "FILE_OR_NAME",
+        f"A TOML file, or one of {', '.join(builtin_names())}.",
+        "Running it again continues it.",
+    )
+    study.add_argument("--out", metavar="DIR", help="The study's folder. Default: studies/NAME.")
+    study.add_argument("--seeds", metavar="N", help="Use seeds 0 to N − 1.")
+    study.add_argument("--steps", metavar="N", help="Another budget, with schedules to scale.")
+    study.add_argument("--workers", metavar="N", help="Runs at a time. Default: one a core.")
+    study.add_argument("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
+    study.add_argument("--print", action="store_true", help="Only print the study's file.")
+
+    report = command("report", "Write a report.", "RUN_OR_STUDY", "A folder, finished or not.")
+    report.add_argument("--out", metavar="DIR", help="Where to write. Default: that folder.")
+
+    watch = command("watch", "Record the policy playing, beside its Q-values.", *run)
+    watch.add_argument("--out", metavar="FILE", help="A .gif or .mp4. Default: RUN/watch.gif.")
+    watch.add_argument("--episodes", metavar="N", help="Default: 1.")
+    watch.add_argument("--seed", metavar="N", help="Default: 0.")
+    watch.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
+    watch.add_argument("--env", help=AGAIN_HELP)
+
+    export = command("export", "Write the policy as an ONNX model, and check it.", *run)
+    export.add_argument(
+        "--out", metavar="FILE", default="policy.onnx", help="Default: %(default)s."
+    )
 
     command("drop-replay", "Free the disk that a finished run's replay takes.", *run)
     return parser, subparsers.choices

@@ -62,7 +62,7 @@ def spaces_of(env: gym.Env) -> Spaces:
     mask = mask_reader(env)(info)
     actions = describe_actions(env.action_space, masked=mask is not None)
     if actions.masked:
-        actions.flat_mask(mask)  # type: ignore[union-attr]
+        actions.flat_mask(mask)
     return Spaces(leaves, actions)
 
 

@@ -61,4 +61,12 @@ def registered_source(reference: str, spec: EnvSpec, kwargs: Mapping[str, Any]) 
 
 def _make(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
-    return gym.make(spec, **{"disable_env_checker": True} | kwargs)
+    try:
+        return gym.make(spec, **{"disable_env_checker": True} | kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{spec.id} can't be made: {error}") from None
+    except (AssertionError, TypeError, ValueError, LookupError) as error:
+        # A user's own environment keeps its traceback.
+        if kwargs and str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+            raise UsageError(f"{spec.id} refuses env_kwargs {kwargs}: {error}") from None
+        raise

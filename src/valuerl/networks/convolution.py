@@ -69,7 +69,7 @@ def _patches(x: Images, size: int, stride: int) -> Float[Array, "batch rows colu
 # XLA's own gradient of a convolution is 15 times slower in a loop body than outside one.
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
-    return _patches(x, len(kernel), stride) @ kernel.reshape(-1, kernel.shape[-1])
+    return convolve_natively(x, kernel, stride)
 
 
 def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:

@@ -122,7 +122,7 @@ class Checkpoints:
             )
 
 
-def _on_host(array: jax.Array) -> Any:
+def _on_host(array: Any) -> Any:
     """On a CPU a view, with no copy. On a GPU the array itself, which is indexed there."""
     return np.from_dlpack(array) if jax.default_backend() == "cpu" else array
 

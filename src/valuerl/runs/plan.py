@@ -19,7 +19,7 @@ from valuerl.runs.policy import Conditions
 from valuerl.runs.scoring import check_fit
 from valuerl.runtime import free_memory, start_jax
 from valuerl.settings import recipes
-from valuerl.settings.resolve import Resolved, Task, check_given, resolve
+from valuerl.settings.resolve import Task, check_given, resolve
 from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
 from valuerl.training.trainer import ring_for
@@ -113,7 +113,7 @@ def plan_stored(
     record = folder.record()
     s = record.settings
     if steps is not None:
-        s = Resolved(**s.in_use() | {"steps": validate(Settings, {"steps": steps}).steps})
+        s = s.model_copy(update={"steps": validate(Settings, {"steps": steps}).steps})
     if env is None:
         if record.env is None:
             raise UsageError("This run trained on a function or an instance. Pass env= again.")

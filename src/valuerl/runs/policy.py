@@ -50,8 +50,12 @@ def _choose(soft: bool, epsilon: float, model: Model, *arguments: Any) -> Choice
     return model.choose(*arguments, soft, epsilon)  # type: ignore[call-arg]
 
 
-_ON_HOST = (_best_action, _q_values, _choose)
-_COMPILED = (jax.jit(_best_action), jax.jit(_q_values), jax.jit(_choose, static_argnums=(0, 1)))
+_ON_HOST: tuple[Any, ...] = (_best_action, _q_values, _choose)
+_COMPILED: tuple[Any, ...] = (
+    jax.jit(_best_action),
+    jax.jit(_q_values),
+    jax.jit(_choose, static_argnums=(0, 1)),
+)
 
 
 class Policy:
@@ -82,7 +86,7 @@ class Policy:
         its final ε. `rng`, a generator or a seed, makes that repeatable.
         """
         leaves, single = self._batch(observation)
-        mask = self._mask(action_mask, single)
+        mask = self._mask(action_mask, None if single else len(leaves[0]))
         if deterministic:
             action = self._best_action(self.model, leaves, mask)
         else:
@@ -145,7 +149,7 @@ class Policy:
                 raise UsageError(f"The {fault}.")
         return tuple(arrays), not batch
 
-    def _mask(self, mask: Any, single: bool) -> Mask:
+    def _mask(self, mask: Any, batch: int | None) -> Mask:
         actions: Any = self.spaces.actions
         if mask is None:
             if actions.masked:
@@ -156,7 +160,9 @@ class Policy:
             return None
         if isinstance(actions, BoxActions):
             raise UsageError("action_mask needs discrete actions.")
-        masks = np.stack([actions.flat_mask(row) for row in ([mask] if single else mask)])
+        if batch and len(mask) != batch:
+            raise UsageError("action_mask needs one mask for each observation of the batch.")
+        masks = np.stack([actions.flat_mask(row) for row in (mask if batch else [mask])])
         if not actions.legal(masks).any(-1).all():
             raise UsageError("action_mask leaves no legal action.")
         return masks

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -52,6 +53,17 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Make a folder at the yielded path. It takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".partial-{path.name}")
+    with writing(path):
+        shutil.rmtree(partial, ignore_errors=True)
+        yield partial
+        shutil.rmtree(path, ignore_errors=True)
+        partial.rename(path)
 
 
 def check_format(version: int, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, JsonValue
 
-from valuerl.errors import UsageError, unknown
+from valuerl.errors import IgnoredSetting, UsageError, unknown
 from valuerl.settings import recipes
 from valuerl.settings.recipes import Kind, OfBudget, Recipe
 from valuerl.settings.schema import Settings, validate
@@ -57,17 +57,18 @@ def resolve(given: Mapping[str, Any], task: Task, rule: type[BaseModel] | None =
     own = recipes.ALGORITHMS.get(own.get("base", ""), {}) | own
     shared = {name: rule_settings[name] for name in rule_settings.keys() & _SHARED_WITH_RULES}
 
-    values = Settings().model_dump() | {"base": algo}
+    values: Recipe = Settings().model_dump() | {"base": algo}
     chosen: Recipe = {}
     for layer in (recipes.SHARED, recipes.TEXTBOOK[task.kind], own, task.defaults, preset):
-        chosen = _override(chosen, layer)
-    chosen = _override(chosen, explicit | shared | {"algo": algo})
+        chosen = override(chosen, layer)
+    chosen = override(chosen, explicit | shared | {"algo": algo})
     values |= chosen | _derived(values | chosen, chosen, explicit, task)
 
     _check_actions(values["base"], algo, task)
     for name, need in _unused(values, task, rule_settings).items():
         if name in explicit:
-            raise UsageError(f"{algo} would ignore {name} here: it applies only {need}.")
+            message = f"{algo} would ignore {name} here: it applies only {need}."
+            raise IgnoredSetting(message).naming(name)
         del values[name]
     if rule:
         values["rule_settings"] = rule_settings
@@ -85,7 +86,9 @@ def check_given(
     if taken := fields & (Settings.model_fields.keys() - _SHARED_WITH_RULES):
         raise UsageError(f"The rule's field {min(taken)!r} is already a setting. Rename it.")
     for name in given.keys() - fields - Settings.model_fields.keys():
-        raise unknown("setting", name, [*Settings.model_fields, *fields])
+        raise IgnoredSetting(
+            *unknown("setting", name, [*Settings.model_fields, *fields]).args
+        ).naming(name)
     general = validate(Settings, {name: given[name] for name in given if name not in fields})
     if not rule and general.algo not in ("auto", *recipes.ALGORITHMS):
         raise unknown("algorithm", general.algo, ("auto", *recipes.ALGORITHMS))
@@ -99,7 +102,20 @@ def _default_algo(preset: Recipe, task: Task) -> str:
     return "sac" if preset and task.kind == "box" else preset.get("algo", "auto")
 
 
-def _override(lower: Recipe, upper: Recipe) -> Recipe:
+def scaled(settings: Resolved, steps: Any) -> Recipe:
+    """The settings that move a run to another budget, with its schedules in proportion."""
+    steps = validate(Settings, {"steps": steps}).steps
+    in_use = settings.in_use()
+    names = ("warmup_steps", "exploration_steps", "decay_steps", "eval_every", "log_every")
+    return {"steps": steps} | {
+        name: max(1, round(in_use[name] * steps / settings.steps))
+        for name in names
+        if in_use.get(name)
+    }
+
+
+def override(lower: Recipe, upper: Recipe) -> Recipe:
+    """tau and target_period exclude each other, so either one replaces both."""
     if "tau" in upper or "target_period" in upper:
         lower = lower | {"tau": None, "target_period": None}
     return lower | upper

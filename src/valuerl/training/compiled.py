@@ -25,6 +25,8 @@ class Carry(NamedTuple):
 
 
 class CompiledCollector:
+    _carry: Carry
+
     def __init__(self, agent: Agent, env: Any, params: Any) -> None:
         self._agent, self._env, self._params = agent, env, params
         self._spaces, self._size = agent.architecture.spaces, agent.settings.num_envs

@@ -1,0 +1,1 @@
+"""Studies: environments × variants × seeds, on all cores or on a cluster."""

@@ -1,0 +1,130 @@
+"""From a study's cells to checked jobs, each named by all that decides its result."""
+
+import inspect
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from valuerl.envs.wrappers import StateNoise
+from valuerl.errors import IgnoredSetting, UsageError
+from valuerl.reports.manifest import Disturbance, Entry
+from valuerl.runs.folder import slug
+from valuerl.runs.plan import Plan, plan_new
+from valuerl.settings.resolve import override, scaled
+from valuerl.studies.file import Cell, Robustness, Study
+
+# These change where a run's bytes go, and not what it learns.
+NOT_IN_IDENTITY = {
+    "algo",
+    "preset",
+    "checkpoint_seconds",
+    "keep_replay",
+    "tensorboard",
+    "env_workers",
+}
+PROCESS_BYTES = 700_000_000  # A worker, without its replay.
+
+
+@dataclass(frozen=True)
+class Job:
+    env: str
+    settings: dict[str, Any]
+    name: str  # Of its folder.
+    steps: int
+    memory: int
+    sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
+    modules: tuple[str, ...]  # The user's own, which it imports.
+
+
+def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
+    """Check every cell. Returns the distinct jobs, seed by seed, and the manifest's entries."""
+    planned = [_plan_cell(cell, steps) for cell in study.cells]
+    for key, value in study.cells[0].shared.items():
+        errors = [ignored.get(key) for _, _, ignored in planned]
+        if all(errors):
+            raise UsageError(f"No variant uses {key} = {value!r}: {errors[0]}")
+    jobs: dict[str, Job] = {}
+    entries = []
+    for cell, (plan, settings, _) in zip(study.cells, planned, strict=True):
+        with _about(cell):
+            sweep = list(_sweep(study.robustness, plan))
+        s = plan.record.settings
+        modules = tuple(name.partition(":")[0] for name in (cell.env, s.algo) if ":" in name)
+        identity = {name: x for name, x in s.in_use().items() if name not in NOT_IN_IDENTITY}
+        code = [_source_text(module) for module in modules]
+        for seed in study.seeds:
+            digest = _digest(cell.env, identity | {"seed": seed}, code)
+            name = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}-{digest}"
+            options = {d.file: {**how, "seed": seed} for d, how in sweep}
+            memory = plan.replay_bytes + PROCESS_BYTES
+            job = Job(cell.env, settings | {"seed": seed}, name, s.steps, memory, options, modules)
+            jobs.setdefault(name, job)
+            entry: dict[str, Any] = {
+                "env": cell.env,
+                "variant": cell.variant,
+                "seed": seed,
+                "folder": f"runs/{name}",
+            }
+            entries.append(Entry(**entry, robustness=[d for d, _ in sweep]))
+    # A study that is cut short then has some seeds of every variant.
+    return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
+
+
+def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, IgnoredSetting]]:
+    """A setting from the top of the file holds for the variants that can use it."""
+    settings = {"keep_replay": False} | override(cell.shared, cell.own)
+    if not isinstance(settings.get("algo", ""), str):
+        raise UsageError("In a study, algo is a name or my_module:MyRule.")
+    ignored: dict[str, IgnoredSetting] = {}
+    with _about(cell):
+        while True:
+            try:
+                plan = plan_new(cell.env, settings)
+                break
+            except IgnoredSetting as error:
+                if error.name in cell.own or error.name not in cell.shared:
+                    raise
+                ignored[error.name] = error
+                del settings[error.name]
+        if steps is not None:
+            settings |= scaled(plan.record.settings, steps)
+        if "final_episodes" not in settings and not plan.record.settings.final_episodes:
+            settings["final_episodes"] = 20  # A study always needs a score.
+        return plan_new(cell.env, settings), settings, ignored
+
+
+@contextmanager
+def _about(cell: Cell) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"Variant {cell.variant!r} on {cell.env}: {error}") from None
+
+
+def _sweep(robustness: Robustness, plan: Plan) -> Iterator[tuple[Disturbance, dict[str, Any]]]:
+    if robustness.state_noise:
+        with plan.source.make() as env:
+            StateNoise(env, 0, robustness.noise_indices)
+    for kind in ("state_noise", "action_disturb"):
+        for level in dict.fromkeys(getattr(robustness, kind)):
+            how: dict[str, Any] = {"episodes": robustness.episodes}
+            if level:
+                how[kind] = level
+                how |= {"noise_indices": robustness.noise_indices} if kind == "state_noise" else {}
+            file = f"robustness/{kind if level else 'undisturbed'}-{level:g}-{_digest(how)}.json"
+            yield Disturbance.model_validate({"kind": kind, "level": level, "file": file}), how
+
+
+def _source_text(module: str) -> str:
+    """An edited rule or environment is a changed setting: its old runs are not reused."""
+    file = inspect.getsourcefile(sys.modules[module])
+    return repr(Path(file).read_bytes().splitlines()) if file else ""
+
+
+def _digest(*parts: Iterable[Any]) -> str:
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,76 @@
+"""One job, as a worker does it."""
+
+import shutil
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from valuerl.errors import RunError, UsageError
+from valuerl.runs.api import resume, train
+from valuerl.runs.folder import RunFolder
+from valuerl.runs.policy import load
+from valuerl.runs.progress import Display
+from valuerl.runs.scoring import evaluate
+from valuerl.runs.storage import replacing_folder, write_json
+from valuerl.studies.jobs import Job
+
+PROGRESS_FILE = ".progress"
+
+
+class ProgressFile(Display):
+    """Leaves the step count where the driver can read it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._written_at = folder / PROGRESS_FILE, 0.0
+
+    def update(self, steps: int, total: int, status: str) -> None:
+        if time.monotonic() - self._written_at > 0.5:
+            self._written_at = time.monotonic()
+            with suppress(OSError):  # A full disk is for the run's own files to report.
+                self._file.write_text(str(steps))
+
+    def close(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+
+def steps_done(folder: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int((folder / PROGRESS_FILE).read_text())
+    return 0
+
+
+def is_done(job: Job, folder: Path) -> bool:
+    return all(
+        path.exists() for path in (RunFolder(folder).result_file, *map(folder.joinpath, job.sweep))
+    )
+
+
+def work(job: Job, folder: Path) -> str | None:
+    """Do what is left of a job. Returns why it failed, if it did."""
+    try:
+        run, display = RunFolder(folder), ProgressFile(folder)
+        if run.record_file.exists():
+            resume(folder, env=job.env, algo=run.record().settings.algo, progress=display)
+        else:
+            train(job.env, out=folder, progress=display, **job.settings)
+        for file, options in job.sweep.items():
+            if not (folder / file).exists():
+                result = evaluate(load(folder), job.env, **options)
+                (folder / file).parent.mkdir(exist_ok=True)
+                write_json(folder / file, result.to_dict())
+    except (UsageError, RunError) as error:
+        return str(error)
+    except (Exception, SystemExit):
+        return traceback.format_exc()
+    return None
+
+
+def adopt_from_siblings(job: Job, folder: Path) -> None:
+    """Copy the run from another study beside this one, if that has finished it."""
+    if RunFolder(folder).result_file.exists():
+        return
+    for result in sorted(folder.parents[2].glob(f"*/runs/{job.name}/result.json")):
+        with replacing_folder(folder) as partial:
+            shutil.copytree(result.parent, partial)
+        return

@@ -1,0 +1,130 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from probes import Counter, trainer_for
+from pytest import approx
+
+from valuerl.replay.ring import Ring
+from valuerl.replay.samplers import Prioritized
+from valuerl.spaces.actions import DiscreteActions
+from valuerl.spaces.described import Spaces
+from valuerl.spaces.observations import Leaf
+
+add, gather = jax.jit(Ring.add, static_argnums=0), jax.jit(Ring.gather, static_argnums=0)
+draw = jax.jit(lambda sampler, bits: sampler.draw(bits, 1.0))
+# Spread evenly over the range, and with a prime stride also over its remainders.
+BITS = np.arange(4096, dtype=np.uint32) * 1_048_573
+
+
+def ring_of(stack, *arguments):
+    frames = Leaf((), "image", (stack, 1, 1), "float32", channel_axes=(0,), stacked=True)
+    return Ring(Spaces((frames,), DiscreteActions((2,), (0,), (), True)), *arguments)
+
+
+def rows_of(ring, endings):
+    """Numbered rows. `endings[time][env]` is 0 to go on, 1 to terminate and 2 to truncate."""
+    endings = np.array(endings)
+    rows = ring.blank_rows(*endings.shape)
+    numbers = 1 + np.arange(endings.size).reshape(endings.shape)
+    rows.observation[0][..., 0, 0] = rows.action[:] = rows.reward[:] = numbers
+    rows.mask[..., 0] = numbers % 3 == 0
+    rows.first[0] = True
+    for t in range(1, len(endings)):
+        rows.first[t] = ~rows.first[t - 1] & (endings[t - 1] > 0)
+    rows.terminated[:] = ~rows.first & (endings == 1)
+    return rows
+
+
+def naive_transitions(ring, rows, time):
+    """From plain lists of episodes."""
+    transitions = set()
+    for env in range(ring.num_envs):
+        episodes = []
+        for t in range(time):
+            if rows.first[t, env]:
+                episodes.append([])
+            episodes[-1].append((t, int(rows.action[t, env])))
+        for episode in episodes:
+            frames = [0] * (ring.stack - 1) + [number for _, number in episode]
+            for i, (t, number) in enumerate(episode):
+                if i == 0 or t < time - -(-ring.size // ring.num_envs):
+                    continue
+                window = episode[i : i + ring.n_step]
+                reward = sum(r * ring.gamma**k for k, (_, r) in enumerate(window))
+                discount = 0 if rows.terminated[window[-1][0], env] else ring.gamma ** len(window)
+                before, after = (
+                    tuple(frames[j : j + ring.stack]) for j in (i - 1, i + len(window) - 1)
+                )
+                masks = before[-1] % 3 == 0, after[-1] % 3 == 0
+                transitions.add((before, after, number, reward, discount, *masks))
+    return transitions
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize(
+    ("stack", "size", "envs", "n_step", "chunk"),
+    [(1, 5, 1, 1, 1), (4, 20, 3, 3, 4), (2, 16, 2, 5, 3)],
+)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_replay_equals_a_naive_list(stack, size, envs, n_step, chunk, prioritized, data):
+    ring = ring_of(stack, size, envs, n_step, 0.5, prioritized)
+    row = st.lists(st.sampled_from([0, 0, 0, 0, 1, 2]), min_size=envs, max_size=envs)
+    rows = rows_of(ring, data.draw(st.lists(row, min_size=36, max_size=36)))
+    replay = jax.jit(Ring.empty, static_argnums=0)(ring)
+    for time in range(chunk, 37, chunk):
+        replay = add(ring, replay, jax.tree.map(lambda x, t=time: x[t - chunk : t], rows))
+        if expected := naive_transitions(ring, rows, time):
+            slots, counts = np.unique(draw(replay.sampler, BITS)[0], return_counts=True)
+            b = jax.device_get(gather(ring, replay, np.resize(slots, 32)))
+            stacks = (
+                map(tuple, x[0].reshape(32, -1).tolist())
+                for x in (b.observation, b.next_observation)
+            )
+            others = b.action, b.reward, b.discount, b.mask[:, 0], b.next_mask[:, 0]
+            assert set(zip(*stacks, *(x.tolist() for x in others), strict=True)) == expected
+            assert counts.max() - counts.min() <= 3
+
+
+@pytest.mark.parametrize(("ending", "targets"), [(2, [4, 6, 8]), (1, [3, 4, 4])])
+def test_n_step_windows_stop_at_an_ending(ending, targets):
+    ring = ring_of(1, 10, 1, 3, 0.5)
+    rows = rows_of(ring, [[0], [0], [0], [ending], [0], [0]])
+    rows.reward[:, 0] = 0, 1, 2, 4, 0, 99
+    batch = gather(ring, add(ring, ring.empty(), rows), np.array([1, 2, 3]))
+    assert (batch.reward + batch.discount * 8).tolist() == targets
+
+
+def test_priorities():
+    ring = ring_of(1, 1000, 1, 1, 0.5, True)
+    rows = rows_of(ring, [[0]] * 3)
+    replay = add(ring, ring.empty(), rows)
+    sampler = replay.sampler.reprioritized(np.array([1, 2]), np.array([1.0, 3.0]))
+    slots, weights = jax.device_get(draw(sampler, BITS))
+    assert np.bincount(slots) / len(BITS) == approx([0, 0.25, 0.75], abs=1e-3)
+    assert [*np.unique(weights[slots == 1]), *np.unique(weights[slots == 2])] == approx([1, 1 / 3])
+    later = add(ring, replay._replace(sampler=sampler), jax.tree.map(lambda x: x[1:2], rows))
+    assert later.sampler.levels[0][0, 3] == 3
+
+
+def test_the_sum_tree_is_as_deep_as_the_log_of_its_size():
+    trees = [jax.eval_shape(lambda n=n: Prioritized.empty(16**n, 1)) for n in (2, 4, 6)]
+    assert [len(tree.levels) for tree in trees] == [2, 4, 6]
+
+
+def test_training_samples_only_real_successions_even_from_a_reused_array():
+    replays = []
+    for reuse in (False, True):
+        with trainer_for(
+            lambda reuse=reuse: Counter(reuse), algo="dqn", replay_size=128
+        ) as trainer:
+            for _ in range(12):
+                trainer.round()
+            trainer.settle()
+        replays.append(trainer.replay)
+    jax.tree.map(np.testing.assert_array_equal, *replays)
+    batch = gather(trainer.ring, trainer.replay, draw(trainer.replay.sampler, BITS)[0])
+    assert np.unique(batch.next_observation[0] - batch.observation[0], axis=0).tolist() == [[0, 1]]
+    assert trainer.clock.steps < 12 * 32

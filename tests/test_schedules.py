@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from probes import Counter, log, train, trainer_for
+from pytest import approx
+
+from valuerl.settings.resolve import Task, resolve, scaled
+from valuerl.training import schedules
+
+
+def settings(**given):
+    return resolve({"algo": "dqn", **given}, Task("vector", 4))
+
+
+@pytest.mark.parametrize("steps_per_update", [0.5, 1, 4, 16])
+@pytest.mark.parametrize("batches", [1, 7, 64])
+def test_target_copies_follow_the_steps_however_updates_are_batched(steps_per_update, batches):
+    s = settings(target_period=501, warmup_steps=0, steps_per_update=steps_per_update)
+    parts = np.array_split(np.arange(schedules.updates_due(s, 10_100)), batches)
+    copies = sum(schedules.for_updates(s, part[0], len(part)).copy_target.sum() for part in parts)
+    assert copies == 10_100 // 501
+
+
+def test_the_target_network_changes_only_at_its_period():
+    with trainer_for(
+        Counter, algo="dqn", target_period=101, warmup_steps=0, steps_per_update=1
+    ) as t:
+        seen = set()
+        while t.clock.steps < 600:
+            seen.add(np.asarray(t.state.targets[0].output.bias).tobytes())
+            last = t.clock.steps
+            t.round()
+            t.settle()
+    assert len(seen) == 1 + last // 101
+
+
+def test_linear_schedules():
+    at = np.array([0.0, 50, 500, 1000, 9000])
+    s = settings(warmup_steps=100, exploration_steps=1000, epsilon_final=0.1)
+    assert schedules.epsilon(s, at) == approx([1, 1, 0.55, 0.1, 0.1])
+    s = settings(temperature_start=10, temperature_final=2, exploration_steps=1000, warmup_steps=0)
+    assert schedules.temperature(s, at) == approx([10, 9.6, 6, 2, 2])
+    assert not schedules.epsilon(s, at).any()
+    s = settings(
+        learning_rate=1,
+        learning_rate_decay=0.2,
+        decay_steps=100,
+        warmup_steps=0,
+        prioritized=True,
+        steps_per_update=50,
+    )
+    rates, exponents, _ = schedules.for_updates(s, 0, 3)
+    assert (rates, exponents) == (approx([0.6, 0.2, 0.2]), approx([0.7, 1, 1]))
+
+
+@pytest.mark.parametrize("num_envs", [1, 50])
+def test_steps_are_real_transitions_for_any_number_of_environments(num_envs):
+    taken = []
+
+    class Counted(Counter):
+        def step(self, action):
+            taken.append(action)
+            return super().step(action)
+
+    run = train(Counted, num_envs=num_envs, eval_every=0, final_episodes=0)
+    assert 600 <= run.steps == len(taken) < 600 + max(32, num_envs)
+    assert run.updates == (run.steps - 100) // 4
+    assert all(row["return"] == row["length"] for row in log(run, "episodes"))
+
+
+def test_another_budget_scales_the_schedules():
+    assert scaled(settings(preset="mutual-paper"), "5e4") == {
+        "steps": 50_000,
+        "warmup_steps": 200,
+        "exploration_steps": 2_500,
+        "eval_every": 1_000,
+        "log_every": 500,
+    }
