@@ -86,6 +86,7 @@ def test_a_fast_environment_skips_steps_and_keeps_its_speed(tmp_path, monkeypatc
 def test_an_mp4_holds_every_frame(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recording = watch(policy_for(Counter), "take: 1.MP4", env=Counter)
+    monkeypatch.setenv("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # Reading forks too.
     facts, *frames = imageio_ffmpeg.read_frames(str(recording.path.absolute()))
     assert facts["fps"] == 15
     np.testing.assert_allclose([frame[0] for frame in frames], range(0, 70, 10), atol=5)
@@ -178,7 +179,9 @@ def test_a_failure_leaves_the_older_video(tmp_path, monkeypatch):
     assert {file: file.read_text() for file in tmp_path.iterdir()} == {path: "older"}
 
 
-def test_a_module_beside_the_policy_is_not_imported(tmp_path):
+def test_a_module_inside_the_run_is_not_imported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.json").touch()
     policy = policy_for(Counter)
     conditions = replace(policy.conditions, env="planted:Counter-v0")
     Policy(policy.model, conditions).save(tmp_path / "policy.safetensors")

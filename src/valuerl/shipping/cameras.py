@@ -1,6 +1,5 @@
 """Getting pictures out of each kind of environment."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from valuerl.envs.registered import registered_source
 from valuerl.envs.source import EnvLike, find_source
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.inputs import encode
+from valuerl.shipping.variables import default_variables
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
 
@@ -52,9 +52,7 @@ def camera_for(source: Source, given: EnvLike | None, spaces: Spaces) -> Iterato
     """The environment's own rendering if it has one, or else its image observations."""
     with ExitStack() as stack:
         # Or pygame looks for a screen and a sound card, and complains at length.
-        for name in {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - os.environ.keys():
-            os.environ[name] = "dummy"
-            stack.callback(os.environ.pop, name, None)
+        stack.enter_context(default_variables(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"))
         env = source.instance or stack.enter_context(source.make())
         if isinstance(source, AtariSource):
             yield _atari_camera(env, source.options, stack)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from valuerl.imports import import_extra
+from valuerl.shipping.variables import default_variables
 
 AddFrame = Callable[[Image.Image], None]
 
@@ -66,7 +67,9 @@ class _Mp4Frames:
             self._stream = self._ffmpeg.write_frames(
                 str(self._path.absolute()), frame.size, fps=self._per_second, macro_block_size=2
             )
-            next(self._stream)
+            # Or it starts ffmpeg by a full fork, which is unsafe beside JAX's threads.
+            with default_variables(IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
+                next(self._stream)
         self._stream.send(frame.tobytes())
 
     def close(self) -> None:
