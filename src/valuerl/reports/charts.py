@@ -210,7 +210,8 @@ def _robustness(results: Results, kind: str) -> Chart:
         panels = [replace(panel, limits=(limits.min(), limits.max())) for panel in panels]
         curves = [curve for panel in panels for curve in panel.curves]
         if len({curve.variant for curve in curves}) == len(curves):
-            title = "; ".join(f"{p.title}: {listed(c.variant for c in p.curves)}" for p in panels)
+            guests = (f"{listed(c.variant for c in p.curves)} on {p.title}" for p in panels[1:])
+            title = f"{panels[0].title} ({'; '.join(guests)})"
             panels = [replace(panels[0], title=title, curves=curves)]
     caption = f"Each seed's kept policy, with no further training. {_BAND} {_SOLVING_LINE}"
     return Chart(f"Robustness to {words}", caption, words.capitalize(), "Raw return", panels)

@@ -22,9 +22,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from valuerl.reports.estimates import Estimate
 from valuerl.reports.text import one_line
 
-# Matplotlib's petroff10 cycle, made for colour-vision deficiencies. Matplotlib 3.9 lacks it.
+# Matplotlib's petroff10 colours, made for colour-vision deficiencies, with purple before grey.
 COLOURS = (
-    *("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"),
+    *("#3f90da", "#ffa90e", "#bd1f01", "#832db6", "#94a4a2"),
     *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
 )
 MARKERS = "os^Dv<P>X*h"
@@ -43,6 +43,7 @@ _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
+    "axes.unicode_minus": False,  # That one sign would double the time to embed a PDF's font.
     "grid.color": "#e6e6e6",
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
@@ -145,7 +146,7 @@ def _curves(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
             axes.set_ylim(panel.limits)
         if panel.reference is not None:
             axes.axhline(panel.reference, **_REFERENCE)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         if axes.get_xlim()[1] > 1000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(
@@ -163,7 +164,8 @@ def _intervals(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
     labels = [[_shortened(row.label) for row in panel.intervals] for panel in chart.panels]
     left = _widest([label for panel in labels for label in panel]) + 0.45
     columns = _columns(len(chart.panels), 2 if left > 1.5 else 3)
-    size = (4.6 if columns == 1 else 2.9, 0.24 * max(map(len, labels)) + 0.35)
+    most_rows = max(map(len, labels))
+    size = (4.6 if columns == 1 else 2.9, 0.24 * most_rows + 0.35)
     figure, all_axes = _grid(chart, columns, size, left=left, below=0)
     for axes, panel, names in zip(all_axes, chart.panels, labels, strict=True):
         rows, places = panel.intervals, range(len(panel.intervals))
@@ -176,7 +178,7 @@ def _intervals(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
         if panel.reference is not None:
             axes.axvline(panel.reference, **_REFERENCE)
         axes.set_yticks(places, names)
-        axes.set(xlim=panel.limits, ylim=(len(rows) - 0.3, -0.6))
+        axes.set(xlim=panel.limits, ylim=(most_rows - 0.3, -0.6))
         axes.grid(False, axis="y")
     return figure
 
@@ -201,7 +203,7 @@ def _grid(
         axes.set(title="\n".join(title), xlabel=chart.x_label, ylabel=chart.y_label)
         axes.xaxis.set_label_coords(0.5, -0.3 / height)
         axes.yaxis.set_label_coords((0.22 - left) / width, 0.5)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         all_axes.append(axes)
     return figure, all_axes
 

@@ -41,7 +41,8 @@ def _claims(comparisons: list[Comparison]) -> Iterator[str]:
         losers = listed(_loser(comparison) for comparison in won)
         p = max(comparison.adjusted_p for comparison in won)
         bound = "< 0.001" if p < 0.001 else f"{'=' if len(won) == 1 else '≤'} {p:.3f}"
-        yield f"{place}, {winner} {claim} than {losers}; adjusted p {bound}."
+        proviso = won[0].measure.proviso
+        yield f"{place}, {winner} {claim} than {losers}{proviso}; adjusted p {bound}."
 
 
 def _loser(comparison: Comparison) -> str:

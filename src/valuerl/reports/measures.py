@@ -19,6 +19,7 @@ class Measure:
     claim: str  # Completes "A ... than B".
     higher_wins: bool
     sample: Callable[[Group, Group], Sample | None]  # None where it doesn't apply.
+    proviso: str = ""  # Ends the claim.
 
 
 def final_return(first: Group, second: Group) -> Sample:
@@ -89,7 +90,13 @@ MEASURES = (
         True,
         partial(_curve_mean, True),
     ),
-    Measure("steps to solve", "reaches the solving score in fewer steps", False, _steps_to_solve),
+    Measure(
+        "steps to solve",
+        "reaches the solving score in fewer steps",
+        False,
+        _steps_to_solve,
+        ", with unsolved seeds counted at the budget",
+    ),
     Measure("absolute Q bias", "has a smaller absolute Q bias", False, _absolute_q_bias),
     *(
         Measure(

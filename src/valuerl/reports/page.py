@@ -59,14 +59,12 @@ def _protocols(results: Results) -> Table:
     rows = []
     for group in results.groups:
         if finals := [run.final for run in group.runs if run.final]:
-            keep = (
-                group.records[0].settings.keep if group.records[0].settings.eval_every else "last"
-            )
+            settings = group.records[0].settings
             rows.append(
                 [
                     *(group.env, group.variant),
                     " / ".join(dict.fromkeys(final.protocol for final in finals)),
-                    "best evaluated" if keep == "best" else "last",
+                    "best evaluated" if settings.keep == "best" and settings.eval_every else "last",
                     number(sum(len(final.returns) for final in finals)),
                     number(sum(final.capped_episodes for final in finals)),
                 ]

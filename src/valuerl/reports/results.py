@@ -69,7 +69,11 @@ class SeedRun:
     @cached_property
     def curves(self) -> dict[str, pd.DataFrame]:
         """The evaluations and the training log, each with one row per scheduled step."""
-        curves = {name: log.groupby("scheduled_step").mean() for name, log in self._stepped()}
+        curves = {
+            name: log.groupby("scheduled_step").mean()
+            for name, log in self.logs.items()
+            if name != "timing"
+        }
         if (log := self.logs.get("evaluations")) is not None:
             # An episode's bias is a mean over its steps, so longer episodes weigh more.
             weights = log["q_bias_steps"].where(log["q_bias"].notna())
@@ -91,9 +95,6 @@ class SeedRun:
         if (timing := self.logs.get("timing")) is not None:
             seconds = timing.loc[timing["step"] == step, "seconds"].max()
         return Solve(float(step), float(reached.index[0]), float(seconds))
-
-    def _stepped(self) -> list[tuple[str, pd.DataFrame]]:
-        return [(name, log) for name, log in self.logs.items() if name != "timing"]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from valuerl.reports.analysis import NORMALISATION, Analysis, Summary
 from valuerl.reports.measures import DISTURBANCES
 from valuerl.reports.text import MISSING, for_latex, for_markdown, listed, number, with_interval
 
+_ROWS_ON_A_PAGE = 35
 _T_INTERVAL = "mean over seeds [95% t interval]"
 
 
@@ -30,16 +31,21 @@ class Table:
     def latex(self) -> str:
         header, *rows = (" & ".join(map(for_latex, r)) + r" \\" for r in (self.header, *self.rows))
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
-        lines = [
-            r"% Needs \usepackage{booktabs}.",
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{self.title}. {for_latex(self.caption)}}}",
-            rf"\begin{{tabular}}{{{columns}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
+        caption = rf"\caption{{{self.title}. {for_latex(self.caption)}}}"
+        if len(rows) <= _ROWS_ON_A_PAGE:
+            lines = [
+                r"% Needs \usepackage{booktabs}.",
+                *(r"\begin{table}", r"\centering", caption, rf"\begin{{tabular}}{{{columns}}}"),
+                *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+                *(r"\end{tabular}", r"\end{table}"),
+            ]
+        else:
+            lines = [
+                r"% Needs \usepackage{booktabs,longtable}.",
+                *(rf"\begin{{longtable}}{{{columns}}}", rf"{caption} \\"),
+                *(r"\toprule", header, r"\midrule", r"\endhead", *rows, r"\bottomrule"),
+                r"\end{longtable}",
+            ]
         return "\n".join([*lines, ""])
 
 
@@ -117,8 +123,8 @@ def _solving(analysis: Analysis) -> Table:
                 ]
             )
     caption = (
-        "The first evaluation whose mean raw return reached the solving score. Unsolved seeds "
-        "count as the slowest, so the median exists only if most seeds solved."
+        "The first evaluation whose mean raw return reached the solving score. Seeds that failed "
+        "or have not solved count as the slowest, so the median exists only if most seeds solved."
     )
     header = ["Environment", "Variant", "Score", "Solved", "Median steps", "Fastest", "Slowest"]
     return Table("Steps to solve", caption, header, rows)

@@ -4,11 +4,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 from valuerl.reports.estimates import Estimate
 
 MISSING = "–"
-_LATEX = {
+_LATEX: dict[str, Any] = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # These would join a \\ or a !.
     "\\": r"\textbackslash{}",
@@ -31,7 +32,8 @@ def number(value: float | None) -> str:
     """Three significant digits, or all the whole ones."""
     if value is None or not math.isfinite(value):
         return MISSING
-    return (f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.3g}").replace("-", "−")
+    text = f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"
+    return text.replace("-", "−")
 
 
 def with_interval(estimate: Estimate) -> str:
@@ -65,4 +67,4 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return one_line(text).translate(str.maketrans(_LATEX))  # type: ignore[arg-type]
+    return one_line(text).translate(str.maketrans(_LATEX))
