@@ -10,7 +10,7 @@ import pytest
 from synthetic_runs import Study, write_run
 
 from valuerl.reports.analysis import analyse
-from valuerl.reports.charts import charts
+from valuerl.reports.charts import MOST_PANELS, charts
 from valuerl.reports.findings import findings
 from valuerl.reports.results import read_results
 from valuerl.reports.sheets import as_csv, sheets, summary_rows
@@ -225,3 +225,12 @@ def test_names_stay_plain_in_csv_markdown_and_latex(study):
         r"{[}1{]} 5\% \$a\_b\$ \& \{c\} \textbar{} \textless{}i\textgreater{}$\alpha$\textless{}/i"
         r"\textgreater{} \textbackslash{} & 1 \\"
     ) in table.latex().splitlines()
+
+
+def test_a_large_suite_keeps_every_learning_curve(study):
+    for index in range(MOST_PANELS + 1):
+        study.add("a", env=f"Game{index}-v0")
+    made = charts(analysed(study))
+    assert len(made["learning_curves"].panels) == MOST_PANELS + 1
+    assert len(made["q_bias"].panels) == MOST_PANELS
+    assert f"first {MOST_PANELS} of {MOST_PANELS + 1}" in made["q_bias"].caption

@@ -13,6 +13,8 @@ from valuerl.reports.measures import DISTURBANCES
 from valuerl.reports.results import Group, Results
 from valuerl.reports.text import listed
 
+MOST_PANELS = 12
+_ALWAYS_WHOLE = ("learning_curves", "clipped_curves")
 _STEPS = "Environment steps"
 _BAND = "Lines are means over seeds, and bands are 95% t intervals; one seed gives no band."
 _SOLVING_LINE = "A dashed line marks the solving score, if it is within view."
@@ -22,7 +24,7 @@ _SHARE_LIMITS = (-0.04, 1.04)
 def charts(analysis: Analysis) -> dict[str, Chart]:
     """Each figure by its file's name."""
     results = analysis.results
-    return {
+    every_chart = {
         "learning_curves": Chart(
             "Learning curves",
             f"Evaluations during training. {_BAND} Each point rests on the seeds that got that "
@@ -88,6 +90,18 @@ def charts(analysis: Analysis) -> dict[str, Chart]:
         ),
         **{f"robustness_{kind}": _robustness(results, kind) for kind in DISTURBANCES},
     }
+    return {
+        name: chart if name in _ALWAYS_WHOLE else _first_panels(chart)
+        for name, chart in every_chart.items()
+    }
+
+
+def _first_panels(chart: Chart) -> Chart:
+    """Panels take most of a report's time, so a large suite gets them all only where it counts."""
+    if len(chart.panels) <= MOST_PANELS:
+        return chart
+    note = f"These are the first {MOST_PANELS} of {len(chart.panels)} panels; the CSVs hold all."
+    return replace(chart, caption=f"{chart.caption} {note}", panels=chart.panels[:MOST_PANELS])
 
 
 def _panels(

@@ -44,6 +44,8 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "axes.unicode_minus": False,  # That one sign would double the time to embed a PDF's font.
+    "xtick.bottom": False,  # The grid marks the same places.
+    "ytick.left": False,
     "grid.color": "#e6e6e6",
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
@@ -94,7 +96,7 @@ def draw(chart: Chart, variants: Sequence[str]) -> Drawn:
     with _house_style():
         figure = (_curves if chart.panels[0].curves else _intervals)(chart, looks)
         dpi = min(DOTS_PER_INCH, MOST_PIXELS / figure.get_figheight())
-        figure.savefig(png, format="png", dpi=dpi)
+        figure.savefig(png, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Drawn(chart, png.getvalue(), pdf.getvalue())
 
@@ -202,7 +204,7 @@ def _grid(
         axes = figure.add_axes((x / whole[0], y / whole[1], width / whole[0], height / whole[1]))
         axes.set(title="\n".join(title), xlabel=chart.x_label, ylabel=chart.y_label)
         axes.xaxis.set_label_coords(0.5, -0.3 / height)
-        axes.yaxis.set_label_coords((0.22 - left) / width, 0.5)
+        axes.yaxis.set_label_coords((0.24 - left) / width, 0.5)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         all_axes.append(axes)
     return figure, all_axes

@@ -63,6 +63,8 @@ def _absolute_q_bias(first: Group, second: Group) -> Sample | None:
 
 def _return_lost(kind: str, first: Group, second: Group) -> Sample | None:
     """The return at the mildest level, less the mean at the others."""
+    if not all(any(run.sweep for run in group.runs) for group in (first, second)):
+        return None
     a, b = _shared_rows(first.swept(kind).dropna(axis=1), second.swept(kind).dropna(axis=1))
     return (a[0] - a[1:].mean(axis=0), b[0] - b[1:].mean(axis=0)) if len(a) > 1 else None
 

@@ -69,18 +69,7 @@ class SeedRun:
     @cached_property
     def curves(self) -> dict[str, pd.DataFrame]:
         """The evaluations and the training log, each with one row per scheduled step."""
-        curves = {
-            name: log.groupby("scheduled_step").mean()
-            for name, log in self.logs.items()
-            if name != "timing"
-        }
-        if (log := self.logs.get("evaluations")) is not None:
-            # An episode's bias is a mean over its steps, so longer episodes weigh more.
-            weights = log["q_bias_steps"].where(log["q_bias"].notna())
-            parts = pd.DataFrame({"error": log["q_bias"] * weights, "steps": weights})
-            sums = parts.groupby(log["scheduled_step"]).sum()
-            curves["evaluations"]["q_bias"] = sums["error"] / sums["steps"]
-        return curves
+        return {name: _step_means(log) for name, log in self.logs.items() if name != "timing"}
 
     @cached_property
     def solve(self) -> Solve | None:
@@ -171,6 +160,21 @@ class Results:
         return {env: [group for group in self.groups if group.env == env] for env in envs}
 
 
+def _step_means(log: pd.DataFrame) -> pd.DataFrame:
+    """In NumPy, since a groupby for each of a study's runs adds up to seconds."""
+    values, columns = log.to_numpy(), list(log.columns)
+    weights = np.isfinite(values).astype(float)
+    if (
+        "q_bias" in columns
+    ):  # An episode's bias is a mean over its steps, so longer ones weigh more.
+        weights[:, columns.index("q_bias")] *= values[:, columns.index("q_bias_steps")]
+    steps, rows = np.unique(values[:, columns.index("scheduled_step")], return_inverse=True)
+    sums, totals = np.zeros((2, len(steps), len(columns)))
+    np.add.at(sums, rows, np.nan_to_num(values) * weights)
+    np.add.at(totals, rows, weights)
+    return pd.DataFrame(sums / np.where(totals > 0, totals, np.nan), steps, log.columns)
+
+
 def read_results(path: Path) -> Results:
     manifest = _manifest_of(path)
     envs = dict.fromkeys(entry.env for entry in manifest.runs)
@@ -232,15 +236,22 @@ def _read_logs(folder: Path, record: Record, finished: bool) -> dict[str, pd.Dat
                 raise ValueError("its last line is cut short")
             if not finished and not whole_lines:
                 continue
-            log = pd.read_csv(io.BytesIO(whole_lines), dtype=float)[COLUMNS[name].split()]
-            if not np.isfinite(log["step"]).all():
-                raise ValueError("a row has no step")
+            log = _parse_log(whole_lines, COLUMNS[name].split())
         if name == "evaluations" and not finished:
             episodes = log.groupby("step")["step"].transform("size")
             log = log[episodes >= record.settings.eval_episodes]
         if not log.empty:
-            logs[name] = log.where(np.isfinite(log))
+            logs[name] = log
     return logs
+
+
+def _parse_log(content: bytes, columns: list[str]) -> pd.DataFrame:
+    """An infinite figure counts as missing."""
+    values = pd.read_csv(io.BytesIO(content), dtype=float)[columns].to_numpy()
+    log = pd.DataFrame(np.where(np.isfinite(values), values, np.nan), columns=columns)
+    if log["step"].hasnans:
+        raise ValueError("a row has no step")
+    return log
 
 
 def _read_sweep(folder: Path, entry: Entry) -> tuple[dict[tuple[str, float], Scored], list[str]]:

@@ -53,7 +53,11 @@ def as_csv(sheet: pd.DataFrame) -> str:
         for column in _TEXT_COLUMNS
         if column in sheet
     }
-    return sheet.assign(**escaped).to_csv(index=False, float_format="%.10g", lineterminator="\n")
+    # Counts are most of a log's cells, and integers are written several times faster.
+    floats = sheet.select_dtypes(float)
+    counts = floats.columns[((floats == floats.round()) & (floats.abs() < 1e10)).all()]
+    sheet = sheet.astype(dict.fromkeys(counts, int)).assign(**escaped)
+    return sheet.to_csv(index=False, float_format="%.10g", lineterminator="\n")
 
 
 def _summary_row(summary: Summary) -> Row:
@@ -130,9 +134,13 @@ def _comparison_row(comparison: Comparison) -> Row:
 
 
 def _joined_logs(runs: list[SeedRun], log: str) -> pd.DataFrame:
-    columns = ["env", "variant", "seed", *COLUMNS[log].split()]
-    logs = [run.logs[log].assign(**_run_cells(run)) for run in runs if log in run.logs]
-    return pd.concat(logs, ignore_index=True)[columns] if logs else pd.DataFrame(columns=columns)
+    logged = [run for run in runs if log in run.logs]
+    if not logged:
+        return pd.DataFrame(columns=["env", "variant", "seed", *COLUMNS[log].split()])
+    logs = [run.logs[log] for run in logged]
+    owners = pd.DataFrame(map(_run_cells, logged))
+    owners = owners.loc[owners.index.repeat([len(rows) for rows in logs])]
+    return owners.reset_index(drop=True).join(pd.concat(logs, ignore_index=True))
 
 
 def _run_cells(run: SeedRun) -> Row:
