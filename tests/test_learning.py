@@ -152,12 +152,13 @@ def test_dqn_overestimates_more_than_double_dqn():
     env = partial(
         Table, [[(0, s + 1 if s < 3 else None)] * 20 for s in range(4)], noise=2, starts=[0]
     )
-    noisy = {"steps": 3000, "learning_rate_decay": 1, "tau": 0.02, "batch_size": 8, "hidden": ()}
-    noisy |= {"learning_rate": 0.1, "replay_size": 300, "epsilon_final": 1}
+    noisy = {"steps": 12_000, "learning_rate_decay": 1, "batch_size": 8, "hidden": ()}
+    noisy |= {"learning_rate": 0.02, "replay_size": 300, "epsilon_final": 1}
+    noisy |= {"tau": None, "target_period": 1500}
 
     def bias(algo, seed):
         run = train(env, CONVERGE | noisy, algo=algo, seed=seed)
         return valuerl.evaluate(run, partial(env, noise=0), episodes=1).q_bias
 
     dqn, ddqn = ([bias(algo, seed) for seed in range(3)] for algo in ("dqn", "ddqn"))
-    assert np.mean(dqn) > np.mean(ddqn) + 0.3
+    assert min(dqn) > max(ddqn) + 0.5

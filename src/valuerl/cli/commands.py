@@ -65,6 +65,8 @@ def watch(a: Namespace) -> Output:
     recording = valuerl.watch(a.target, a.out, **_given(a, "env episodes seed max_steps"))
     scores = ", ".join(f"{score:,.5g}" for score in recording.returns)
     _say(f"Wrote {_shown(recording.path)}: {recording.frames:,} frames, scoring {scores}")
+    if not recording.complete:
+        _say("The video ends early, at its format's frame limit.")
     return {"video": str(recording.path), "returns": recording.returns, "frames": recording.frames}
 
 

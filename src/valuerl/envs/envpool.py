@@ -19,10 +19,16 @@ from valuerl.spaces.described import Spaces
 
 def _start(name: str, kwargs: dict[str, Any], seeds: list[int]) -> tuple[Any, Any]:
     threads = max(1, min(len(seeds), len(usable_cores()) - 1))  # One core is the learner's.
-    envs = import_extra("envpool", "envpool").make_gymnasium(
-        name, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **kwargs
-    )
-    return envs, envs.reset()[0]
+    with _quietly():
+        envs = import_extra("envpool", "envpool").make_gymnasium(
+            name, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **kwargs
+        )
+        return envs, envs.reset()[0]
+
+
+def _quietly() -> warnings.catch_warnings:
+    """EnvPool gives float64 bounds to float32 boxes, and Gymnasium warns of each."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ def envpool_source(name: str, kwargs: Mapping[str, Any]) -> Source:
     for key in kwargs.keys() - config.keys():
         raise unknown("key in env_kwargs for EnvPool:", key, config)
     spec = envpool.make_spec(name, **kwargs)
-    with warnings.catch_warnings(action="ignore"):  # EnvPool gives float64 bounds to float32 boxes.
+    with _quietly():
         spaces = spec.observation_space, spec.action_space
     threshold = getattr(spec.config, "reward_threshold", np.inf)
     return EnvPoolSource(

@@ -95,17 +95,15 @@ class Ring:
 
     def gather(self, replay: Replay, slot: Int[Array, " batch"]) -> Batch:
         """The transitions that end in these slots, extended to as many as `n_step` steps."""
-        rows, last = replay.rows, slot
-        reward, discount = rows.reward[slot], jnp.full(len(slot), self.gamma)
+        rows, ahead = replay.rows, np.arange(self.n_step)[None]
+        window = self._shift(slot[:, None], ahead)
         later_rows = (replay.time - 1 - slot // self.num_envs) % self.length
-        going_on = jnp.ones(len(slot), bool)
-        for ahead in range(1, self.n_step):
-            following = self._shift(slot, ahead)
-            going_on &= (ahead <= later_rows) & ~rows.first[following]
-            reward += jnp.where(going_on, discount * rows.reward[following], 0)
-            discount = jnp.where(going_on, discount * self.gamma, discount)
-            last = jnp.where(going_on, following, last)
-        discount = jnp.where(rows.terminated[last], 0, discount)
+        stops = rows.first[window] | (ahead > later_rows[:, None])
+        steps = jnp.where(stops, ahead, self.n_step).min(-1)
+        powers = self.gamma ** np.arange(self.n_step + 1, dtype=np.float32)
+        rewards = jnp.where(ahead < steps[:, None], rows.reward[window], 0)
+        reward, last = (rewards * powers[None, :-1]).sum(-1), self._shift(slot, steps - 1)
+        discount = jnp.where(rows.terminated[last], 0, jnp.asarray(powers)[steps])
         state, next_state = self._state(rows, self._shift(slot, -1)), self._state(rows, last)
         return Batch(*state, rows.action[slot], reward, discount, *next_state)
 

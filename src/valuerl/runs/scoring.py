@@ -52,8 +52,7 @@ def evaluate(
     options = validate(_Options, given)
     policy = policy if isinstance(policy, Policy) else load(policy)
     source = source_for(policy, env, env_kwargs)
-    cap = max(policy.conditions.eval_max_steps, source.defaults.get("eval_max_steps", 0))
-    conditions = replace(policy.conditions, eval_max_steps=options.max_steps or cap)
+    policy = capped(policy, source, options.max_steps)
     protocol = source.protocol
     if options.state_noise:
         protocol += f", state noise {options.state_noise:g}"
@@ -63,7 +62,7 @@ def evaluate(
     slots = 1 if source.instance else min(options.episodes, MOST_SLOTS)
     with closing(source.episode_pool(slots, policy.spaces)) as pool:
         return Evaluator(pool, protocol).evaluate(
-            Policy(policy.model, conditions), options.episodes, options.seed, Stream.USER_EVALUATION
+            policy, options.episodes, options.seed, Stream.USER_EVALUATION
         )
 
 
@@ -87,6 +86,12 @@ def source_for(policy: Policy, env: EnvLike | None, kwargs: dict[str, Any] | Non
     source = find_source(env, trained.simulator if own else None, kwargs, trained.sticky_actions)
     check_fit(policy.spaces, source)
     return source
+
+
+def capped(policy: Policy, source: Source, max_steps: int | None) -> Policy:
+    """The policy with this step cap, or by default with one that no time limit exceeds."""
+    cap = max(policy.conditions.eval_max_steps, source.defaults.get("eval_max_steps", 0))
+    return Policy(policy.model, replace(policy.conditions, eval_max_steps=max_steps or cap))
 
 
 def check_fit(spaces: Spaces, source: Source) -> None:

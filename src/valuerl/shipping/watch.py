@@ -1,7 +1,7 @@
 """Filming a policy as it plays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from valuerl.envs.source import EnvLike
 from valuerl.runs.evaluation import Evaluator
 from valuerl.runs.folder import PathLike
 from valuerl.runs.policy import Policy, load
-from valuerl.runs.scoring import source_for
+from valuerl.runs.scoring import capped, source_for
 from valuerl.runs.storage import replacing
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Seed, Size, validate
@@ -59,10 +59,7 @@ def watch(
     path = destination(out, FORMATS)
     video_format = FORMATS[path.suffix.lower()]
     source = source_for(policy, env)
-    cap = max(policy.conditions.eval_max_steps, source.defaults.get("eval_max_steps", 0))
-    policy = Policy(
-        policy.model, replace(policy.conditions, eval_max_steps=options.max_steps or cap)
-    )
+    policy = capped(policy, source, options.max_steps)
     with camera_for(source, env, policy.spaces) as camera, replacing(path) as partial:
         stride = ceil(camera.steps_per_second / video_format.most_per_second)
         with video_format.open(partial, camera.steps_per_second / stride) as add_frame:

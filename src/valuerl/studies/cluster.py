@@ -32,7 +32,7 @@ def run_on_ray(
     try:
         if ours:
             ray.init(address=address, logging_level="ERROR", log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UsageError(f"Can't reach a Ray cluster at {address}: {error}") from None
     # A process for each run: its modules and its memory go with it.
     task = ray.remote(max_retries=RETRIES, max_calls=1)(_work_remotely)

@@ -26,6 +26,8 @@ from valuerl.training.host import HostCollector
 from valuerl.training.learner import Updates, plan_updates, store_and_learn
 from valuerl.training.tally import Episode, Totals, tally
 
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # Where the CPU has them. XLA stops at 256.
+
 
 @dataclass
 class Clock:
@@ -57,7 +59,11 @@ class Trainer:
         self.older_model = self.state.model
         self.running = np.zeros((s.num_envs, 4))
         self.collector = _collector(agent, source, closing)
-        self._learn = jax.jit(partial(store_and_learn, agent, self.ring), donate_argnums=1)
+        self._learn = jax.jit(
+            partial(store_and_learn, agent, self.ring),
+            donate_argnums=1,
+            compiler_options=WIDE_VECTORS,
+        )
         self._perturb = jax.jit(perturb)
         self._noise_size = agent.learning_noise_size(self.state.model)
         spare = len(usable_cores()) > 1 or jax.default_backend() != "cpu"

@@ -1,0 +1,59 @@
+"""Running a measurement in a process of its own, on chosen cores."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+def pinned(command, cores=1, env=None, cwd=None):
+    """Returns the command's standard output and its wall time."""
+    started = time.perf_counter()
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | {"OMP_NUM_THREADS": str(cores)} | (env or {}),
+        cwd=cwd,
+        preexec_fn=lambda: os.sched_setaffinity(0, CORES[:cores]),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout, time.perf_counter() - started
+
+
+def valuerl(*words, **options):
+    output, seconds = pinned([sys.executable, "-m", "valuerl", *words, "--json"], **options)
+    return json.loads(output), seconds
+
+
+def flags(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def timing(run):
+    with Path(run, "timing.csv").open() as file:
+        return [(int(row["step"]), float(row["seconds"])) for row in csv.DictReader(file)]
+
+
+def our_speed(env, settings, cores=1):
+    """Steps a second through `valuerl train`, after the first quarter of the run."""
+    settings = {"eval_every": 0, "warmup_steps": 0, "keep_replay": False} | settings
+    with tempfile.TemporaryDirectory() as run:
+        valuerl("train", env, "--out", run, *flags(settings), cores=cores)
+        rows = timing(run)
+    (first, start), (last, end) = rows[len(rows) // 4], rows[-1]
+    return (last - first) / (end - start)
+
+
+def peer(python, job, cores=1):
+    script = Path(__file__).with_name("peers.py")
+    output, seconds = pinned([python, script, json.dumps(job)], cores)
+    return json.loads(output.splitlines()[-1]), seconds

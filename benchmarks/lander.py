@@ -1,0 +1,32 @@
+"""`valuerl train LunarLander-v3` over seeds, beside the RL Zoo's tuned DQN. One core each."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import peer, valuerl
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120), metavar=("FIRST", "STOP"))
+parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
+arguments = parser.parse_args()
+
+scores, times = [], []
+with tempfile.TemporaryDirectory() as scratch:
+    for seed in range(*arguments.seeds):
+        run = Path(scratch, str(seed))
+        # The cache starts empty, so the first run compiles everything.
+        cache = {"XDG_CACHE_HOME": scratch}
+        _, seconds = valuerl("train", "LunarLander-v3", "--seed", seed, "--out", run, env=cache)
+        scores.append(valuerl("evaluate", run, "--episodes", 100, "--seed", seed)[0]["mean_return"])
+        times.append(seconds)
+        print(f"seed {seed}: {scores[-1]:.0f} in {seconds:.1f} s", flush=True)
+
+solved, typical = sum(score >= 200 for score in scores), statistics.median(times)
+print(f"{solved} of {len(scores)} reach 200, with a median of {statistics.median(scores):.0f}")
+zoo, seconds = peer(arguments.peers, {"measure": "zoo_dqn", "seed": 0})
+seconds -= zoo["scoring_seconds"]
+print(f"The Zoo's DQN: {zoo['score']:.0f} in {seconds:.0f} s")
+print(f"Median {typical:.1f} s: {seconds / typical:.1f}× sooner. First: {seconds / times[0]:.1f}×")

@@ -1,0 +1,117 @@
+"""One measurement of Stable-Baselines3 or SBX. It takes a job as JSON, and prints JSON."""
+
+import json
+import sys
+import time
+import timeit
+from importlib import import_module
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+
+
+class EnvPool(VecEnv):
+    """EnvPool behind the peers' interface, which resets in the step that ends an episode."""
+
+    def __init__(self, name, size):
+        self.pool = import_module("envpool").make_gymnasium(name, num_envs=size, num_threads=1)
+        super().__init__(size, self.pool.observation_space, self.pool.action_space)
+
+    def reset(self):
+        return self.pool.reset()[0]
+
+    def step_async(self, actions):
+        self.actions = actions
+
+    def step_wait(self):
+        observation, reward, terminated, truncated, _ = self.pool.step(self.actions)
+        infos = [{} for _ in reward]
+        for i in np.flatnonzero(terminated | truncated):
+            infos[i]["terminal_observation"] = observation[i].copy()
+            infos[i]["TimeLimit.truncated"] = not terminated[i]
+            observation[i] = self.pool.reset(np.array([i]))[0][0]
+        return observation, reward, terminated | truncated, infos
+
+    def get_attr(self, *_, **__):
+        return [None] * self.num_envs
+
+    close = set_attr = env_method = env_is_wrapped = get_attr
+
+
+def make_envs(name, size, simulator):
+    if simulator == "envpool":
+        return EnvPool(name, size)
+    if name.startswith("ALE/"):
+        gym.register_envs(import_module("ale_py"))
+        # The peer's own preprocessing skips the frames.
+        options = {"frameskip": 1, "render_mode": None}
+        whole_games = {"terminal_on_life_loss": False}
+        games = make_atari_env(name, size, env_kwargs=options, wrapper_kwargs=whole_games)
+        return VecFrameStack(games, 4)
+    return DummyVecEnv([lambda: gym.make(name, disable_env_checker=True)] * size)
+
+
+def speed(library, env, n_envs, settings):
+    s = settings
+    train_freq = max(1, s["steps_per_update"] // n_envs)
+    options = {
+        "batch_size": s["batch_size"],
+        "buffer_size": s["replay_size"],
+        "learning_starts": 0,
+        "train_freq": train_freq,
+        "gradient_steps": train_freq * n_envs // s["steps_per_update"],
+        "tau": s.get("tau", 1.0),
+    }
+    if s["algo"] == "dqn":
+        options["target_update_interval"] = s.get("target_period", s["steps_per_update"])
+    if not env.startswith("ALE/"):
+        options["policy_kwargs"] = {"net_arch": s["hidden"]}
+    algorithm = getattr(import_module(library), s["algo"].upper())
+    policy = "CnnPolicy" if env.startswith("ALE/") else "MlpPolicy"
+    model = algorithm(policy, make_envs(env, n_envs, s.get("simulator")), **options)
+    model.learn(s["steps"] // 4)
+    first, started = model.num_timesteps, time.perf_counter()
+    model.learn(s["steps"] * 3 // 4, reset_num_timesteps=False)
+    return (model.num_timesteps - first) / (time.perf_counter() - started)
+
+
+def zoo_dqn(seed):
+    """RL Baselines3 Zoo's tuned settings for LunarLander."""
+    model = import_module("stable_baselines3").DQN(
+        "MlpPolicy",
+        make_envs("LunarLander-v3", 1, None),
+        learning_rate=6.3e-4,
+        batch_size=128,
+        buffer_size=50_000,
+        learning_starts=0,
+        gamma=0.99,
+        target_update_interval=250,
+        train_freq=4,
+        gradient_steps=-1,
+        exploration_fraction=0.12,
+        exploration_final_eps=0.1,
+        policy_kwargs={"net_arch": [256, 256]},
+        seed=seed,
+    )
+    model.learn(100_000)
+    started = time.perf_counter()
+    score, _ = evaluate_policy(model, gym.make("LunarLander-v3"), 100, warn=False)
+    return {"score": float(score), "scoring_seconds": time.perf_counter() - started}
+
+
+def predict(hidden):
+    model = import_module("stable_baselines3").DQN(
+        "MlpPolicy", "LunarLander-v3", buffer_size=10, policy_kwargs={"net_arch": hidden}
+    )
+    observation = np.zeros(8, np.float32)
+    calls = timeit.repeat(lambda: model.predict(observation, deterministic=True), number=1000)
+    return min(calls) / 1000
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    measure = {"speed": speed, "zoo_dqn": zoo_dqn, "predict": predict}[job.pop("measure")]
+    print(json.dumps(measure(**job)))

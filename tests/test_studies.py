@@ -1,0 +1,232 @@
+import csv
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from probes import TINY, outcome
+
+import valuerl
+from valuerl.studies.catalog import builtin_names
+from valuerl.studies.file import read_study
+from valuerl.studies.jobs import plan_jobs
+
+SMALL = TINY | {"envs": ["CartPole-v1"], "seeds": 1, "algo": "dqn"}
+FILE = 'envs = ["CartPole-v1"]\nseeds = 2\nsteps = 3_000_000\n[variants."Écart"]\nalgo = "dqn"\n'
+
+
+def study(content, **options):
+    return valuerl.study(content, **{"progress": False, "workers": 1} | options)
+
+
+def plan(text, **options):
+    Path("s.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return plan_jobs(read_study("s.toml"), **options)
+
+
+def runs(folder):
+    return {run.name: outcome(run) for run in Path(folder, "runs").iterdir()}
+
+
+def test_a_study_continues_and_never_mixes_settings():
+    first = study(SMALL | {"robustness": {"action_disturb": [0, 1], "episodes": 2}}, out="a")
+    assert first.report.exists() and len(first.summary) == 1 and not first.failed
+    (result,) = Path("a").glob("runs/*/result.json")
+    assert len(list(result.parent.glob("robustness/*.json"))) == 2
+    before = result.stat().st_mtime_ns, result.read_bytes()
+    changed = SMALL | {"variants": {"dqn": {"gamma": 0.5}, "twin": {"gamma": 0.5}}}
+    more, other = (plan_jobs(read_study(s))[0] for s in (SMALL | {"seeds": 2}, changed))
+    assert [job.name == result.parent.name for job in (*more, *other)] == [True, False, False]
+    study(SMALL, out="b")
+    assert (result.stat().st_mtime_ns, result.read_bytes()) == before
+    assert Path("b/runs", result.parent.name, "result.json").read_bytes() == before[1]
+
+
+def test_a_killed_study_goes_on_to_the_same_results_and_failures_stop_nothing(cli):
+    settings = TINY | {"hidden": [16], "checkpoint_seconds": 0}
+    text = "".join(f"{key} = {value}\n" for key, value in settings.items())
+    text += 'envs = "probes:Faulty-v0"\nseeds = 1\n[variants.fine]\ngrid.gamma = [0.9, 0.99]\n'
+    text += "".join(f'[variants.{x}]\nenv_kwargs.doomed = "{x}"\n' for x in ("raise", "SIGKILL"))
+    Path("s.toml").write_text(text)
+    command = [
+        sys.executable,
+        "-m",
+        "valuerl",
+        "study",
+        "s.toml",
+        "--out",
+        "x/cut",
+        "--workers",
+        "1",
+    ]
+    with subprocess.Popen(command) as driver:
+        while not any(Path().glob("x/cut/runs/*/checkpoint/state.safetensors")):
+            assert driver.poll() is None
+            time.sleep(0.005)
+        workers = psutil.Process(driver.pid).children()
+        driver.kill()
+    assert not any(w.status() != "zombie" for w in psutil.wait_procs(workers, timeout=3)[1])
+    for out, count in (("x/cut", 1), ("y/whole", 2)):
+        status, output, _ = cli("study", "s.toml", "--out", out, "--workers", count, "--json")
+        errors = {run["variant"]: run["error"] for run in json.loads(output)["failed"]}
+        assert status == 1 and errors.keys() == {"raise", "SIGKILL"}
+        assert "ZeroDivisionError" in errors["raise"] and "died" in errors["SIGKILL"]
+    assert Path("x/cut/summary.csv").read_bytes() == Path("y/whole/summary.csv").read_bytes()
+    assert "ZeroDivisionError" in Path("x/cut/report.html").read_text(encoding="utf-8")
+    with Path("x/cut/curves.csv").open(encoding="utf-8-sig") as file:
+        assert len(list(csv.DictReader(file))) == 2 * 2 * 2
+
+
+def test_files_as_people_save_them():
+    clean = plan(FILE)
+    assert [entry.variant for entry in clean[1]] == ["Écart"] * 2
+    for text in (
+        FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        FILE.replace("3_000_000", "3e6"),
+        FILE.replace("3_000_000", '"3e6"'),
+        FILE.replace("seeds = 2", "seeds = [0, 1]"),
+    ):
+        jobs, entries = plan(text)
+        assert ([job.name for job in jobs], entries) == ([job.name for job in clean[0]], clean[1])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (FILE.replace("envs", "env"), "'env'. Did you mean 'envs'"),
+        (FILE.replace("variants", "variant"), "'variant'. Did you mean 'variants'"),
+        (FILE + "gama = 0.9", "'gama'. Did you mean 'gamma'"),
+        (FILE + "alpha = 0.9", "Variant 'Écart' on CartPole-v1: dqn would ignore alpha"),
+        ("alpha = 0.9\n" + FILE, "No variant uses alpha"),
+        (FILE + "seeds = 3", "belongs at the top"),
+        (FILE + "[robustness]\nstate_nois = [0]", "Did you mean 'state_noise'"),
+        (FILE + "[robustness]\nstate_noise = [1]\nnoise_indices = [4]", "from 0 to 3"),
+        (FILE + "grid.gamma = [0.9, 0.9]", "twice"),
+        (FILE + "gamma = 0,9", "line 6"),
+        (FILE.encode("cp1252"), "not UTF-8"),
+        (FILE.replace("seeds = 2", "seeds = 1e9"), "Bad seeds"),
+        (
+            FILE + "".join(f"grid.{x} = {[*range(999)]}\n" for x in ("tau", "gamma")),
+            "limit is 10,000",
+        ),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_mistakes_are_refused_before_any_run(text, message):
+    with pytest.raises(valuerl.UsageError, match=message):
+        plan(text)
+
+
+def test_a_shared_setting_holds_where_it_applies_and_an_edited_rule_is_a_new_run():
+    rule = "import valuerl\nclass R(valuerl.Rule):\n  k: int = 1\n  def value(s, q): return 0.0\n"
+    text = (
+        "alpha = 0.5\nk = 2\n"
+        + FILE
+        + '[variants.s]\nalgo = "softq"\n[variants."../r"]\nalgo = "r:R"'
+    )
+    Path("r.py").write_text(rule)
+    jobs, entries = plan(text)
+    assert [(job.settings.get("alpha"), job.settings.get("k")) for job in jobs[:3]] == [
+        (None, None),
+        (0.5, None),
+        (None, 2),
+    ]
+    assert all(Path(entry.folder).parent == Path("runs") for entry in entries)
+    Path("r.py").write_text(rule.replace("0.0", "1.0"))
+    assert [a.name == b.name for a, b in zip(jobs[:3], plan(text)[0], strict=False)] == [
+        True,
+        True,
+        False,
+    ]
+    del sys.modules["r"]
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_built_in_studies_scale_down(name, cli):
+    if "minatar" in name:
+        pytest.importorskip("gymnax")
+    jobs, _ = plan(cli("study", name, "--print")[1], steps=3000)
+    assert all(job.steps == 3000 and job.settings["warmup_steps"] <= 15 for job in jobs)
+
+
+def test_the_papers_studies_share_their_runs():
+    a1, a2, a3, a4 = (
+        {job.name for job in plan_jobs(read_study(f"soft-q-a{i}"))[0]} for i in range(1, 5)
+    )
+    assert (len(a1 & a2), len(a3 & a4), len(a1 | a2 | a3 | a4)) == (5, 10, 50)
+
+
+@pytest.fixture
+def on_loopback(tmp_path_factory):
+    """Variables that keep Ray on this machine.
+
+    Even with usage reporting off, a head asks the clouds' metadata services where it is, unless
+    it finds a cluster configuration, and then reports that reporting is off.
+    """
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield os.environ | {
+            "HOME": str(home),
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+
+@pytest.fixture
+def cluster(on_loopback):
+    """A head with no CPU, and a worker node that has none of the user's files."""
+    pytest.importorskip("ray")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
+    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    head = ["--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]
+    options = {"cwd": on_loopback["HOME"], "start_new_session": True}
+    options |= {"stdout": subprocess.PIPE, "text": True, "env": on_loopback}
+    nodes = []
+    try:
+        for role in (head, [f"--address=127.0.0.1:{port}", "--num-cpus=1"]):
+            nodes.append(subprocess.Popen([*start, *role], **options))
+            assert any("Ray runtime started" in line for line in nodes[-1].stdout)
+        yield f"127.0.0.1:{port}"
+    finally:
+        for node in nodes:
+            for process in psutil.Process(node.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            node.kill()
+            node.wait()
+
+
+def test_ray_retries_a_lost_worker_and_brings_the_runs_back(cluster, on_loopback):
+    Path("lossy.py").write_text(
+        "import os, valuerl\n"
+        "class Lossy(valuerl.Rule):\n"
+        "    def value(self, q):\n"
+        f"        if not os.path.exists(mark := {str(Path('lost').absolute())!r}):\n"
+        "            open(mark, 'w').close()\n"
+        "            os._exit(1)\n"
+        "        return q.target.max()\n"
+    )
+    content = SMALL | {"algo": "lossy:Lossy"}
+    code = (
+        f"import valuerl; assert not valuerl.study({content}, out='x/ray', ray='{cluster}').failed"
+    )
+    subprocess.run([sys.executable, "-c", code], env=on_loopback, check=True, timeout=120)
+    assert Path("lost").exists()
+    here = valuerl.train("CartPole-v1", "lossy:Lossy", progress=False, **TINY)
+    assert list(runs("x/ray").values()) == [outcome(here)]
+    del sys.modules["lossy"]
