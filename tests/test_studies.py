@@ -177,7 +177,6 @@ def on_loopback(tmp_path_factory):
         yield os.environ | {
             "HOME": str(home),
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "PYTHONUNBUFFERED": "1",
@@ -192,16 +191,17 @@ def cluster(on_loopback):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     start = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    # Ray would swap 127.0.0.1 for the machine's outward address.
+    start += ["--node-ip-address=127.0.0.2", "--object-store-memory=100000000"]
     head = ["--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]
     options = {"cwd": on_loopback["HOME"], "start_new_session": True}
     options |= {"stdout": subprocess.PIPE, "text": True, "env": on_loopback}
     nodes = []
     try:
-        for role in (head, [f"--address=127.0.0.1:{port}", "--num-cpus=1"]):
+        for role in (head, [f"--address=127.0.0.2:{port}", "--num-cpus=1"]):
             nodes.append(subprocess.Popen([*start, *role], **options))
             assert any("Ray runtime started" in line for line in nodes[-1].stdout)
-        yield f"127.0.0.1:{port}"
+        yield f"127.0.0.2:{port}"
     finally:
         for node in nodes:
             for process in psutil.Process(node.pid).children(recursive=True):

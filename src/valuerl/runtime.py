@@ -23,14 +23,17 @@ def start_jax(*, wide: bool = False) -> None:
 
     JAX reads these once in a process, so the first caller decides. They change speed alone.
     """
-    chosen = "PJRT_NPROC" in os.environ
-    if not (chosen or wide):
-        os.environ["PJRT_NPROC"] = "1"  # Sharing a small matrix between threads is slower.
+    # A study's workers share one GPU, so none may take it all at once.
+    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if not wide:
+        wanted["PJRT_NPROC"] = "1"  # Sharing a small matrix between threads is slower.
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         _start()
     finally:
-        if not chosen:
-            os.environ.pop("PJRT_NPROC", None)
+        for name in added:
+            del os.environ[name]
 
 
 @cache

@@ -19,7 +19,6 @@ from valuerl.studies.work import work
 
 Outcome = tuple[Job, str | None]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class Worker:
@@ -34,7 +33,7 @@ class Worker:
             1,
             initializer=_settle_in,
             initargs=(self._core, os.getpid()),
-            env=ONE_THREAD | SHARED_GPU,
+            env=ONE_THREAD,
         )
         return self._executor.submit(work, job, folder)
 

@@ -26,7 +26,10 @@ from valuerl.training.host import HostCollector
 from valuerl.training.learner import Updates, plan_updates, store_and_learn
 from valuerl.training.tally import Episode, Totals, tally
 
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # Where the CPU has them. XLA stops at 256.
+COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # Where the CPU has such vectors. XLA stops at 256.
+    "xla_gpu_deterministic_ops": True,
+}
 
 
 @dataclass
@@ -62,7 +65,7 @@ class Trainer:
         self._learn = jax.jit(
             partial(store_and_learn, agent, self.ring),
             donate_argnums=1,
-            compiler_options=WIDE_VECTORS,
+            compiler_options=COMPILER_OPTIONS,
         )
         self._perturb = jax.jit(perturb)
         self._noise_size = agent.learning_noise_size(self.state.model)

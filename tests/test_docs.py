@@ -1,0 +1,77 @@
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import pytest
+from probes import TINY, train
+
+from valuerl.cli.parser import build_parser
+from valuerl.studies.file import read_study
+from valuerl.studies.jobs import plan_jobs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run_example(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page):
+    code = "\n".join(blocks(page, "python"))
+    if "runs/lander" in code:
+        train("LunarLander-v3", out="runs/lander", eval_max_steps=20)
+    exec(compile(code, page.name, "exec"), {"__name__": "docs"})
+    assert any(Path().rglob("*.json"))
+
+
+def test_commands_parse_studies_check_and_links_lead_somewhere():
+    parser, _ = build_parser()
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+            if line.startswith("valuerl "):
+                assert parser.parse_args(shlex.split(line, comments=True)[1:]).target
+        for text in blocks(page, "toml"):
+            assert plan_jobs(read_study(tomllib.loads(text)))[0]
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_the_settings_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/write_settings.py"))["page"]()
+    assert page == (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+
+
+def test_the_example_rule_trains_on_the_example_environment(cli):
+    for name in ("mellowmax.py", "knapsack.py", "compare.toml"):
+        shutil.copy(ROOT / "examples" / name, name)
+    assert len(Path("mellowmax.py").read_text().splitlines()) <= 20
+    words = "train knapsack:Knapsack-v0 --algo mellowmax:Mellowmax --omega 10 --shrink=0.01"
+    status, _, errors = cli(
+        *words.split(), "--steps", TINY["steps"], "--hidden", 16, "--out", "run"
+    )
+    assert status == 0 and "Score" in errors
+    assert '"omega": 10.0' in Path("run/run.json").read_text()
+    assert len(plan_jobs(read_study("compare.toml"))[0]) == 30
+
+
+def test_the_optuna_example(monkeypatch):
+    search = run_example("optuna_search.py", monkeypatch, "1", "1000")["search"]
+    assert search.best_trial.intermediate_values
+
+
+def test_the_wandb_example(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", MagicMock())
+    tracker = run_example("wandb_logging.py", monkeypatch, "1000")["tracker"]
+    assert tracker.log.call_args.kwargs["step"] >= 1000
