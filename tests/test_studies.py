@@ -16,7 +16,8 @@ from probes import TINY, outcome
 import valuerl
 from valuerl.studies.catalog import builtin_names
 from valuerl.studies.file import read_study
-from valuerl.studies.jobs import plan_jobs
+from valuerl.studies.jobs import in_cohorts, plan_jobs
+from valuerl.studies.work import work_together
 
 SMALL = TINY | {"envs": ["CartPole-v1"], "seeds": 1, "algo": "dqn"}
 FILE = 'envs = ["CartPole-v1"]\nseeds = 2\nsteps = 3_000_000\n[variants."Écart"]\nalgo = "dqn"\n'
@@ -161,6 +162,23 @@ def test_the_papers_studies_share_their_runs():
         {job.name for job in plan_jobs(read_study(f"soft-q-a{i}"))[0]} for i in range(1, 5)
     )
     assert (len(a1 & a2), len(a3 & a4), len(a1 | a2 | a3 | a4)) == (5, 10, 50)
+
+
+def test_seeds_trained_together_learn_as_they_do_alone():
+    pytest.importorskip("gymnax")
+    content = SMALL | {"seeds": 3, "simulator": "gymnax", "steps": 300, "eval_every": 0}
+    jobs, _ = plan_jobs(read_study(content))
+    assert (in_cohorts(jobs, True), len(in_cohorts(jobs, False))) == ([jobs], 3)
+    # One member fails at once, and the others don't wait for it.
+    Path("together", jobs[0].name, "in-the-way").mkdir(parents=True)
+    failure, *others = work_together(jobs, Path("together"))
+    assert "not empty" in failure and others == [None, None]
+    assert work_together(jobs[2:], Path("alone")) == [None]
+    alone, together, sibling = (
+        valuerl.load(Path(runs, jobs[i].name)).q_values([0.1] * 4)
+        for runs, i in (("alone", 2), ("together", 2), ("together", 1))
+    )
+    assert together == pytest.approx(alone, abs=1e-4) != sibling
 
 
 @pytest.fixture

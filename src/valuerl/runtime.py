@@ -18,6 +18,12 @@ def free_memory() -> int:
     return psutil.virtual_memory().available
 
 
+def has_accelerator() -> bool:
+    import jax
+
+    return jax.default_backend() != "cpu"
+
+
 def start_jax(*, wide: bool = False) -> None:
     """Set JAX up for many small calls, and give it all cores only if the networks are `wide`.
 

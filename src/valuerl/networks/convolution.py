@@ -11,6 +11,7 @@ from jaxtyping import Float
 from valuerl.arrays import Array
 from valuerl.networks.layers import initial_weights
 from valuerl.networks.pytree import pytree, static
+from valuerl.runtime import has_accelerator
 
 Images = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "size size channels filters"]
@@ -29,7 +30,7 @@ class Convolution:
     stride: int = static()
 
     def __call__(self, x: Images) -> Maps:
-        convolve = _convolve_on_cpu if jax.default_backend() == "cpu" else convolve_natively
+        convolve = convolve_natively if has_accelerator() else _convolve_on_cpu
         return convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
 
 

@@ -14,6 +14,7 @@ from valuerl.networks.pytree import from_named, to_named
 from valuerl.replay.ring import Replay, Rows
 from valuerl.replay.samplers import Prioritized
 from valuerl.runs.storage import read_arrays, reading, write_arrays, writing
+from valuerl.runtime import has_accelerator
 from valuerl.training.tally import Totals
 from valuerl.training.trainer import Clock, Trainer
 
@@ -124,7 +125,7 @@ class Checkpoints:
 
 def _on_host(array: Any) -> Any:
     """On a CPU a view, with no copy. On a GPU the array itself, which is indexed there."""
-    return np.from_dlpack(array) if jax.default_backend() == "cpu" else array
+    return array if has_accelerator() else np.from_dlpack(array)
 
 
 def _held_times(trainer: Trainer) -> range:

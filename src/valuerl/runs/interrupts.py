@@ -4,7 +4,10 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+_RECEIVED: ContextVar[list[int] | None] = ContextVar("received", default=None)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -18,7 +21,9 @@ class Interrupted(KeyboardInterrupt):
 @contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], None]]:
     """Yields a function that raises Interrupted after a signal. A second Ctrl-C acts at once."""
-    received: list[int] = []
+    outer = _RECEIVED.get()  # A thread that was started in this context hears the same signals.
+    received = [] if outer is None else outer
+    token = _RECEIVED.set(received)
 
     def note(number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in received:
@@ -35,5 +40,6 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
     try:
         yield poll
     finally:
+        _RECEIVED.reset(token)
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -27,6 +27,7 @@ NOT_IN_IDENTITY = {
     "tensorboard",
     "env_workers",
 }
+MOST_TOGETHER = 16
 PROCESS_BYTES = 700_000_000  # A worker, without its replay.
 
 
@@ -39,6 +40,7 @@ class Job:
     memory: int
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
     modules: tuple[str, ...]  # The user's own, which it imports.
+    cohort: str | None  # The same for seeds that could train together under `vmap`.
 
 
 def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
@@ -57,12 +59,14 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
         modules = tuple(name.partition(":")[0] for name in (cell.env, s.algo) if ":" in name)
         identity = {name: x for name, x in s.in_use().items() if name not in NOT_IN_IDENTITY}
         code = [_source_text(module) for module in modules]
+        cohort = _digest(cell.env, identity, code) if s.simulator == "gymnax" else None
         for seed in study.seeds:
             digest = _digest(cell.env, identity | {"seed": seed}, code)
             name = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}-{digest}"
             options = {d.file: {**how, "seed": seed} for d, how in sweep}
             memory = plan.replay_bytes + PROCESS_BYTES
-            job = Job(cell.env, settings | {"seed": seed}, name, s.steps, memory, options, modules)
+            own = settings | {"seed": seed}
+            job = Job(cell.env, own, name, s.steps, memory, options, modules, cohort)
             jobs.setdefault(name, job)
             entry: dict[str, Any] = {
                 "env": cell.env,
@@ -73,6 +77,18 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
             entries.append(Entry(**entry, robustness=[d for d, _ in sweep]))
     # A study that is cut short then has some seeds of every variant.
     return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
+
+
+def in_cohorts(jobs: list[Job], together: bool) -> list[list[Job]]:
+    """The jobs that a worker does at once."""
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.cohort if together and job.cohort else job.name, []).append(job)
+    return [
+        group[start : start + MOST_TOGETHER]
+        for group in groups.values()
+        for start in range(0, len(group), MOST_TOGETHER)
+    ]
 
 
 def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, IgnoredSetting]]:

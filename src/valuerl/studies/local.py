@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,11 +13,12 @@ import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from valuerl.runs.plan import check_memory
-from valuerl.runtime import free_memory, usable_cores
-from valuerl.studies.jobs import Job
-from valuerl.studies.work import work
+from valuerl.runtime import free_memory, has_accelerator, usable_cores
+from valuerl.studies.jobs import Job, in_cohorts
+from valuerl.studies.work import work_together
 
 Outcome = tuple[Job, str | None]
+DIED = "Its worker process died: it crashed, was killed or ran out of memory."
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
@@ -28,14 +29,14 @@ class Worker:
         self._core = core
         self._executor: ProcessPoolExecutor | None = None
 
-    def submit(self, job: Job, folder: Path) -> Future[str | None]:
+    def submit(self, jobs: list[Job], runs: Path) -> Future[list[str | None]]:
         self._executor = self._executor or ProcessPoolExecutor(
             1,
             initializer=_settle_in,
             initargs=(self._core, os.getpid()),
             env=ONE_THREAD,
         )
-        return self._executor.submit(work, job, folder)
+        return self._executor.submit(work_together, jobs, runs)
 
     def interrupt(self) -> None:
         for pid in list(self._executor._processes or ()) if self._executor else ():
@@ -69,37 +70,36 @@ def run_locally(
     """Yield each job as it ends. `tick` gets the running ones, and may raise to stop them."""
     cores, memory = usable_cores(), free_memory()
     check_memory(max(job.memory for job in jobs), memory, "this machine")
-    everyone = [Worker(cores[i % len(cores)]) for i in range(min(workers or len(cores), len(jobs)))]
-    idle, waiting = everyone[::-1], jobs[::-1]
-    running: dict[Future[str | None], tuple[Worker, Job]] = {}
+    waiting = in_cohorts(jobs, any(job.cohort for job in jobs) and has_accelerator())[::-1]
+    count = min(workers or len(cores), len(waiting))
+    everyone = [Worker(cores[i % len(cores)]) for i in range(count)]
+    idle = everyone[::-1]
+    running: dict[Future[list[str | None]], tuple[Worker, list[Job]]] = {}
+
+    def busy() -> list[Job]:
+        return [job for _, group in running.values() for job in group]
+
     try:
         while waiting or running:
-            while (
-                idle
-                and waiting
-                and _fits(waiting[-1], [job for _, job in running.values()], memory)
-            ):
-                worker, job = idle.pop(), waiting.pop()
-                running[worker.submit(job, runs / job.name)] = worker, job
+            while idle and waiting and (not running or _fit(busy() + waiting[-1], memory)):
+                worker, group = idle.pop(), waiting.pop()
+                running[worker.submit(group, runs)] = worker, group
             done, _ = wait(running, 0.25, FIRST_COMPLETED)
-            tick([job for _, job in running.values()])
+            tick(busy())
             for future in done:
-                worker, job = running.pop(future)
+                worker, group = running.pop(future)
                 idle.append(worker)
                 if isinstance(future.exception(), BrokenProcessPool):
                     worker.close()
-                    yield (
-                        job,
-                        "Its worker process died: it crashed, was killed or ran out of memory.",
-                    )
+                    yield from ((job, DIED) for job in group)
                 else:
-                    yield job, future.result()
+                    yield from zip(group, future.result(), strict=True)
     finally:
         for worker, _ in running.values():
             worker.interrupt()
-        for worker in everyone:
-            worker.close()
+        with ThreadPoolExecutor(len(everyone)) as threads:  # Each takes a moment to exit.
+            list(threads.map(Worker.close, everyone))
 
 
-def _fits(job: Job, running: list[Job], memory: int) -> bool:
-    return sum(each.memory for each in (job, *running)) <= 0.95 * memory
+def _fit(jobs: list[Job], memory: int) -> bool:
+    return sum(job.memory for job in jobs) <= 0.95 * memory

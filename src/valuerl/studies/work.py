@@ -3,17 +3,21 @@
 import shutil
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 
 from valuerl.errors import RunError, UsageError
 from valuerl.runs.api import resume, train
 from valuerl.runs.folder import RunFolder
+from valuerl.runs.interrupts import deferred_interrupts
 from valuerl.runs.policy import load
 from valuerl.runs.progress import Display
 from valuerl.runs.scoring import evaluate
 from valuerl.runs.storage import replacing_folder, write_json
 from valuerl.studies.jobs import Job
+from valuerl.training.cohort import Cohort
 
 PROGRESS_FILE = ".progress"
 
@@ -64,6 +68,21 @@ def work(job: Job, folder: Path) -> str | None:
     except (Exception, SystemExit):
         return traceback.format_exc()
     return None
+
+
+def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
+    """Do one job, or several seeds of one variant as a cohort."""
+    if len(jobs) == 1:
+        return [work(jobs[0], runs / jobs[0].name)]
+    cohort = Cohort(len(jobs))
+
+    def member(job: Job) -> str | None:
+        with cohort.member():
+            return work(job, runs / job.name)
+
+    with deferred_interrupts(), ThreadPoolExecutor(len(jobs)) as threads:
+        outcomes = [threads.submit(copy_context().run, member, job) for job in jobs]
+        return [outcome.result() for outcome in outcomes]
 
 
 def adopt_from_siblings(job: Job, folder: Path) -> None:

@@ -15,6 +15,7 @@ from valuerl.errors import RunError
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
+from valuerl.training.cohort import compile_for_rounds
 from valuerl.training.collection import Dials, Trajectory, act
 
 
@@ -31,7 +32,7 @@ class CompiledCollector:
         self._agent, self._env, self._params = agent, env, params
         self._spaces, self._size = agent.architecture.spaces, agent.settings.num_envs
         self.restart(0)
-        self._round = jax.jit(self._scan)
+        self._round = compile_for_rounds("collect", self._scan)
 
     def collect(self, actor: Model, dials: Dials, steps: int, key: np.ndarray) -> Trajectory:
         self._carry, trajectory = jax.device_get(self._round(self._carry, actor, dials, key))

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int, UInt32
 from valuerl.agents.agent import Agent, AgentState
 from valuerl.arrays import Array
 from valuerl.replay.ring import Replay, Ring, Rows
+from valuerl.replay.samplers import Prioritized, Uniform
 from valuerl.seeds import Stream, generator
 from valuerl.training import schedules
 
@@ -44,22 +45,30 @@ def store_and_learn(
     agent: Agent, ring: Ring, state: AgentState, replay: Replay, rows: Rows, updates: Updates
 ) -> tuple[AgentState, Replay, Float[Array, "2"]]:
     """Returns the sums of the loss and of the mean Q too. NaN weights make them NaN."""
-    Carry = tuple[AgentState, Replay, Array]
+    replay = ring.add(replay, rows)
+    Carry = tuple[AgentState, Uniform | Prioritized, Array]
 
     def update(index: Array, carry: Carry) -> Carry:
-        state, replay, sums = carry
+        state, sampler, sums = carry
         now, bits, noise = jax.tree.map(lambda x: x[index], updates[1:])
-        slots, weights = replay.sampler.draw(bits, now.importance_exponent)
+        slots, weights = sampler.draw(bits, now.importance_exponent)
         batch = ring.gather(replay, slots)
         state, losses = agent.learn(
             state, batch, weights, noise, now.learning_rate, now.copy_target
         )
         priorities = (losses.errors + LEAST_ERROR) ** agent.settings.priority_exponent
-        replay = replay._replace(sampler=replay.sampler.reprioritized(slots, priorities))
-        return state, replay, sums + jnp.stack([losses.loss, losses.q])
+        return (
+            state,
+            sampler.reprioritized(slots, priorities),
+            sums + jnp.stack([losses.loss, losses.q]),
+        )
 
     state = state._replace(model=state.model.having_seen(rows.observation))
-    carry = (state, ring.add(replay, rows), jnp.zeros(2))
-    state, replay, sums = jax.lax.fori_loop(0, updates.count, update, carry)
+    carry = (state, replay.sampler, jnp.zeros(2))
+    state, sampler, sums = jax.lax.fori_loop(0, updates.count, update, carry)
     weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
-    return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
+    return (
+        state,
+        replay._replace(sampler=sampler),
+        jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan),
+    )

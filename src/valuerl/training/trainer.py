@@ -15,21 +15,17 @@ from valuerl.envs.gymnax import GymnaxSource
 from valuerl.errors import RunError
 from valuerl.networks.layers import noise_size, perturb
 from valuerl.replay.ring import Ring, Rows
-from valuerl.runtime import usable_cores
+from valuerl.runtime import has_accelerator, usable_cores
 from valuerl.seeds import Stream, generator
 from valuerl.settings.resolve import Resolved
 from valuerl.spaces.described import Spaces
 from valuerl.training import schedules
+from valuerl.training.cohort import compile_for_rounds, in_cohort
 from valuerl.training.collection import Collector, set_dials
 from valuerl.training.compiled import CompiledCollector
 from valuerl.training.host import HostCollector
 from valuerl.training.learner import Updates, plan_updates, store_and_learn
 from valuerl.training.tally import Episode, Totals, tally
-
-COMPILER_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,  # Where the CPU has such vectors. XLA stops at 256.
-    "xla_gpu_deterministic_ops": True,
-}
 
 
 @dataclass
@@ -62,15 +58,12 @@ class Trainer:
         self.older_model = self.state.model
         self.running = np.zeros((s.num_envs, 4))
         self.collector = _collector(agent, source, closing)
-        self._learn = jax.jit(
-            partial(store_and_learn, agent, self.ring),
-            donate_argnums=1,
-            compiler_options=COMPILER_OPTIONS,
-        )
+        self._learn = compile_for_rounds("learn", partial(store_and_learn, agent, self.ring), (1,))
         self._perturb = jax.jit(perturb)
         self._noise_size = agent.learning_noise_size(self.state.model)
-        spare = len(usable_cores()) > 1 or jax.default_backend() != "cpu"
-        self._thread = closing.enter_context(ThreadPoolExecutor(1)) if s.overlap and spare else None
+        spare = len(usable_cores()) > 1 or has_accelerator()
+        threaded = s.overlap and spare and not in_cohort()  # A cohort counts one call a member.
+        self._thread = closing.enter_context(ThreadPoolExecutor(1)) if threaded else None
         self._learning: Future[None] | None = None
 
     def round(self) -> list[Episode]:
