@@ -31,7 +31,9 @@ Percentages are shares of `steps`. The default warm-up is at most half of `steps
 
 
 def shown(value):
-    return f"{value.share:.0%}" if isinstance(value, recipes.OfBudget) else str(value)
+    if not isinstance(value, recipes.OfBudget):
+        return str(value)
+    return f"{value.share:.0%}" + (f", at least {value.least}" if value.least > 1 else "")
 
 
 def table(columns, names):

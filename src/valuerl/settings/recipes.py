@@ -12,6 +12,7 @@ class OfBudget:
     """A count of steps, as a share of the run's budget."""
 
     share: float
+    least: int = 1
 
 
 SHARED: Recipe = {
@@ -29,6 +30,8 @@ SHARED: Recipe = {
 
 _VECTOR: Recipe = {
     "steps": 300_000,
+    "num_envs": 8,
+    "replay_size": OfBudget(0.2, least=50_000),
     "learning_rate": 1e-3,
     "learning_rate_decay": 0.05,
     "batch_size": 128,
@@ -39,7 +42,15 @@ _VECTOR: Recipe = {
 # What a named algorithm starts from.
 TEXTBOOK: dict[Kind, Recipe] = {
     "vector": _VECTOR,
-    "tabular": _VECTOR | {"steps": 100_000},
+    "tabular": _VECTOR
+    | {
+        "steps": 100_000,
+        "hidden": (64,),
+        "learning_rate": 3e-3,
+        "batch_size": 64,
+        "steps_per_update": 2,
+        "exploration_steps": OfBudget(0.5),
+    },
     "image": {
         "steps": 1_000_000,
         "num_envs": 8,
@@ -67,41 +78,53 @@ TEXTBOOK: dict[Kind, Recipe] = {
         "steps_per_update": 4,
         "target_period": 1_000,
     },
-    "box": {
-        "steps": 100_000,
-        "num_envs": 8,
-        "round_steps": 64,
-        "learning_rate": 1e-3,
-        "batch_size": 128,
-        "steps_per_update": 1,
-        "tau": 0.01,
-    },
+    "box": _VECTOR
+    | {"steps": 250_000, "num_envs": 4, "learning_rate": 2e-3, "steps_per_update": 3},
+}
+
+# n-step returns carry a late reward back quickly. They are only right for a recent policy, hence the
+# small replay, the few environments and the low ε.
+_AUTO_VECTOR: Recipe = {
+    "steps": 130_000,
+    "num_envs": 4,
+    "round_steps": 256,
+    "normalize": True,
+    "layer_norm": True,
+    "loss": "huber",
+    "gamma": 0.995,
+    "learning_rate": 2e-3,
+    "learning_rate_decay": 0.02,
+    "steps_per_update": 4,
+    "tau": 0.02,
 }
 
 _AUTO_IMAGE: Recipe = {
     "base": "ddqn",
     "normalize": True,
     "dueling": True,
-    "n_step": 3,
+    "n_step": 5,
     "loss": "huber",
+    "learning_rate": 2.5e-4,
+    "learning_rate_decay": 0.1,
 }
 
 # What `auto` adds. `base` is the algorithm that it builds on.
 AUTO: dict[Kind, Recipe] = {
-    "vector": {
+    "vector": _AUTO_VECTOR
+    | {
         "base": "ddqn",
-        "steps": 150_000,
-        "normalize": True,
-        "dueling": True,
-        "n_step": 3,
-        "loss": "huber",
-        "gamma": 0.995,
-        "learning_rate_decay": 0.02,
+        "n_step": 6,
+        "munchausen": 0.9,
+        "batch_size": 32,
+        "replay_size": OfBudget(0.1, least=15_000),
+        "epsilon_final": 0.01,
+        "exploration_steps": OfBudget(0.08),
     },
     "tabular": {"base": "ddqn", "dueling": True},
     "image": _AUTO_IMAGE,
     "grid": _AUTO_IMAGE,
-    "box": {"base": "sac", "normalize": True},
+    "box": _AUTO_VECTOR
+    | {"base": "sac", "n_step": 4, "batch_size": 64, "replay_size": OfBudget(0.2, least=30_000)},
 }
 
 ALGORITHMS: dict[str, Recipe] = {

@@ -125,10 +125,11 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     """Defaults that follow from other settings."""
     steps = values["steps"]
     derived = {
-        name: max(1, round(value.share * steps))
+        name: max(value.least, round(value.share * steps))
         for name, value in values.items()
         if isinstance(value, OfBudget)
     }
+    values = values | derived
     soft = values["base"] == "softq" and values["alpha"] != "auto"
     final = chosen.get("temperature_final", values["alpha"] if soft else 1.0)
     entropy = -task.actions if task.kind == "box" else 0.3 * math.log(task.actions)
@@ -146,7 +147,7 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     implied["round_steps"] = max(1, min(values["round_steps"], values["replay_size"] // 4))
     if every := explicit.get("eval_every"):
         implied["round_steps"] = min(implied["round_steps"], every)
-    if (values | derived)["eval_every"] == 0:
+    if values["eval_every"] == 0:
         implied["final_episodes"] = 0
     if not task.is_instance:
         implied["num_envs"] = max(values["num_envs"], values["env_workers"])
