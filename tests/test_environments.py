@@ -75,6 +75,31 @@ def test_toy_text_trains_by_id(env):
         assert all(float(row["return"]) >= -50 for row in log(run, "evaluations"))
 
 
+class Misbehaving(Bandit):
+    def __init__(self, answer):
+        super().__init__(spaces.Discrete(2), None, spaces.Box(0, 255, (2,), np.uint8))
+        self.step = lambda action: answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((np.array([0.5, 1]), 0, False, False, {}), "values that are not uint8"),
+        (([0, 1], 0, False, False, {"action_mask": [1, 0]}), "none at its reset"),
+        (([0, 1], 0, False, {}), "step must return"),
+    ],
+)
+def test_a_broken_step_is_named_and_leaves_the_folder_free(answer, message):
+    with pytest.raises((valuerl.RunError, valuerl.UsageError), match=message):
+        train(partial(Misbehaving, answer), out="run")
+    assert not any(Path("run").glob("[!.]*"))
+
+
+def test_resting_evaluation_slots_are_not_checked():
+    env = partial(Bandit, spaces.Discrete(2), lambda *_: 1, spaces.Discrete(3, start=1))
+    assert train(env, eval_every=0, eval_episodes=4, final_episodes=2).score == 1
+
+
 def test_odd_boxes_train():
     odd = spaces.Dict(scalar=spaces.Box(0, 1, ()), flags=spaces.Box(0, 1, (2,), bool))
     run = train(partial(Bandit, spaces.Box(-3, 3, (2, 1), np.int64), lambda a, _: a.sum(), odd))

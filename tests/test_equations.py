@@ -88,6 +88,7 @@ def test_quantile_head():
 
 def test_categorical_head():
     assert eq.project(a(0.25, 7), a(0.8, 0.2), a(0, 1, 2)) == approx([0.6, 0.2, 0.2])
+    assert eq.project(a(2, -7), a(0.5, 0.5), a(0, 1, 5)) == approx([0.5, 0.375, 0.125])
     # All mass at 2 moves to 0.5 + 0.5 × 2 = 1.5: half on each of the upper atoms.
     target = Target(a(0.5)[0], a(0.5)[0], a(2)[0], a(-99, -99, 0)[None], a(1))
     loss, _ = CategoricalHead(3, 0.0, 2.0).loss(np.log(a(0.5, 0.4, 0.1)), target)

@@ -69,7 +69,7 @@ def test_the_better_member_is_picked():
     env = partial(Table, [[(0, None), (1, None)]])
     policy = policy_of(env, [[9, 0]], [[0, 1]], algo="mutual-ddqn")
     pool = plan_new(env, {}).source.episode_pool(2, policy.spaces)
-    member, best = Evaluator(pool, "").best_member(policy, 3, 0, 0)
+    member, best = Evaluator(pool, "").best_member(policy, 3, 0)
     assert (member, best.act(0), policy.act(0)) == (1, 1, 0)
 
 
@@ -83,7 +83,10 @@ def test_no_episode_start_is_shared():
 
     for seed in (0, 1):
         valuerl.evaluate(
-            train(Recording, algo="softq", seed=seed), Recording, episodes=9, seed=seed
+            train(Recording, algo="softq", seed=seed, eval_every=600),
+            Recording,
+            episodes=9,
+            seed=seed,
         )
     played = [seed for seed in seeds if seed != 0]  # Seed 0 only probes the spaces.
     assert len(set(played)) == len(played) > 300

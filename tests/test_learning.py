@@ -85,6 +85,12 @@ def test_parts_combine(algo, distribution, left_out):
     assert q[0, 0] < 0.7
 
 
+def test_the_default_support_holds_large_values():
+    env = partial(Table, [[(300, None), (200, None)]])
+    run = train(env, CONVERGE, algo="dqn", distribution="categorical", steps=2000)
+    assert run.policy.q_values(0) == approx([300, 200], rel=0.02)
+
+
 def test_the_covering_set_covers():
     used = [set(PARTS) - {left_out} | {algo, head} for algo, head, left_out in COVERING]
     pairs = [*combinations(PARTS, 2)]

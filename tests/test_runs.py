@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,28 @@ def test_a_callback_or_a_score_stops_the_run():
     assert valuerl.resume(run, progress=False).steps == run.steps
 
 
+def test_going_on_after_an_early_stop_survives_a_crash():
+    run = train("CartPole-v1", eval_every=100, callback=lambda evaluation: True)
+    with pytest.raises(ZeroDivisionError):
+        valuerl.resume(run, 400, callback=lambda evaluation: 1 / 0, progress=False)
+    assert valuerl.resume(run, progress=False).steps >= 400
+
+
+def test_a_signal_at_the_very_end_is_not_swallowed():
+    def interrupt(evaluation):
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train("CartPole-v1", out="run", eval_every=600, final_episodes=0, callback=interrupt)
+    assert Path("run/result.json").exists()
+
+
+def test_seeds_share_their_scheduled_steps():
+    runs = [train("CartPole-v1", seed=seed, log_every=5) for seed in (0, 1)]
+    first, second = ([row["scheduled_step"] for row in log(run, "training")] for run in runs)
+    assert first == second
+
+
 def test_tensorboard_logs():
     pytest.importorskip("tensorboardX")
     (events,) = (train("CartPole-v1", tensorboard=True).path / "tensorboard").iterdir()
@@ -75,6 +98,8 @@ def test_a_stored_run_imports_only_the_users_own_modules(cli, monkeypatch):
         status, _, errors = cli("resume", path, "--steps", 700)
         assert status == 2 and "name it again: --algo mine:Mine" in errors
         assert not Path("imported").exists()
+    other = cli("resume", ".", "--steps", 700, "--algo", "valuerl.agents.rules:DQN")
+    assert other[0] == 2 and "can't change it" in other[2]
     assert cli("resume", ".", "--steps", 700, "--algo", "mine:Mine")[0] == 0
     del sys.modules["mine"]
 
@@ -82,6 +107,7 @@ def test_a_stored_run_imports_only_the_users_own_modules(cli, monkeypatch):
 def test_a_rule_can_be_a_class_or_an_instance_and_is_checked():
     class Scaled(valuerl.Rule):
         factor: float = 1.0
+        alpha: float = 0.0
 
         def value(self, q):
             return self.factor * q.target
@@ -117,6 +143,7 @@ def test_explicit_settings_win_over_a_preset_and_that_over_the_defaults():
         ("train CartPole-v1 --gamma nan", "Bad gamma 'nan'"),
         ("train CartPole-v1 --steps 1.5", "Bad steps"),
         ("train CartPole-v1 --algo dqn --alpha 0.1", "dqn would ignore alpha"),
+        ("train CartPole-v1 --algo dqn --temperature-final 1", "with behavior boltzmann"),
         ("train CartPole-v1 --algo softq --alpha auto", "needs a number for alpha"),
         ("train CartPole-v1 --algo softq --epsilon-final 0.1", "would ignore epsilon_final"),
         ("train CartPole-v1 --algo discrete-sac --dueling", "would ignore dueling"),

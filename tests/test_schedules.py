@@ -37,7 +37,13 @@ def test_linear_schedules():
     at = np.array([0.0, 50, 500, 1000, 9000])
     s = settings(warmup_steps=100, exploration_steps=1000, epsilon_final=0.1)
     assert schedules.epsilon(s, at) == approx([1, 1, 0.55, 0.1, 0.1])
-    s = settings(temperature_start=10, temperature_final=2, exploration_steps=1000, warmup_steps=0)
+    s = settings(
+        algo="softq",
+        temperature_start=10,
+        temperature_final=2,
+        exploration_steps=1000,
+        warmup_steps=0,
+    )
     assert schedules.temperature(s, at) == approx([10, 9.6, 6, 2, 2])
     assert not schedules.epsilon(s, at).any()
     s = settings(

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,7 @@ import valuerl
 from valuerl.studies.catalog import builtin_names
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import in_cohorts, plan_jobs
-from valuerl.studies.work import work_together
+from valuerl.studies.work import is_done, work_together
 
 SMALL = TINY | {"envs": ["CartPole-v1"], "seeds": 1, "algo": "dqn"}
 FILE = 'envs = ["CartPole-v1"]\nseeds = 2\nsteps = 3_000_000\n[variants."Écart"]\nalgo = "dqn"\n'
@@ -46,6 +47,8 @@ def test_a_study_continues_and_never_mixes_settings():
     more, other = (plan_jobs(read_study(s))[0] for s in (SMALL | {"seeds": 2}, changed))
     assert [job.name == result.parent.name for job in (*more, *other)] == [True, False, False]
     study(SMALL, out="b")
+    (job,) = plan_jobs(read_study(SMALL))[0]
+    assert is_done(job, result.parent) and not is_done(replace(job, steps=500), result.parent)
     assert (result.stat().st_mtime_ns, result.read_bytes()) == before
     assert Path("b/runs", result.parent.name, "result.json").read_bytes() == before[1]
 
@@ -110,6 +113,8 @@ def test_files_as_people_save_them():
         (FILE + "[robustness]\nstate_nois = [0]", "Did you mean 'state_noise'"),
         (FILE + "[robustness]\nstate_noise = [1]\nnoise_indices = [4]", "from 0 to 3"),
         (FILE + "grid.gamma = [0.9, 0.9]", "twice"),
+        (FILE + "grid = 5", "Bad grid"),
+        (FILE.replace('"dqn"', '"__main__:R"'), "a module of their own"),
         (FILE + "gamma = 0,9", "line 6"),
         (FILE.encode("cp1252"), "not UTF-8"),
         (FILE.replace("seeds = 2", "seeds = 1e9"), "Bad seeds"),
@@ -128,7 +133,7 @@ def test_mistakes_are_refused_before_any_run(text, message):
 def test_a_shared_setting_holds_where_it_applies_and_an_edited_rule_is_a_new_run():
     rule = "import valuerl\nclass R(valuerl.Rule):\n  k: int = 1\n  def value(s, q): return 0.0\n"
     text = (
-        "alpha = 0.5\nk = 2\n"
+        "alpha = 0.5\nk = 2\ntemperature_final = 2\n"
         + FILE
         + '[variants.s]\nalgo = "softq"\n[variants."../r"]\nalgo = "r:R"'
     )
@@ -139,6 +144,7 @@ def test_a_shared_setting_holds_where_it_applies_and_an_edited_rule_is_a_new_run
         (0.5, None),
         (None, 2),
     ]
+    assert ["temperature_final" in job.settings for job in jobs[:3]] == [False, True, False]
     assert all(Path(entry.folder).parent == Path("runs") for entry in entries)
     Path("r.py").write_text(rule.replace("0.0", "1.0"))
     assert [a.name == b.name for a, b in zip(jobs[:3], plan(text)[0], strict=False)] == [

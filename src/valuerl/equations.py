@@ -104,6 +104,9 @@ def quantile_loss(quantiles: Float[Array, " n"], targets: Float[Array, " m"]) ->
 def project(
     points: Float[Array, " m"], masses: Float[Array, " m"], support: Float[Array, " n"]
 ) -> Float[Array, " n"]:
-    """Share each point's mass between the two nearest atoms of an evenly spaced support."""
-    distance = abs(points.clip(support[0], support[-1])[None, :] - support[:, None])
-    return (1 - distance / (support[1] - support[0])).clip(0, 1) @ masses
+    """Share each point's mass between the two nearest atoms, which keeps its mean."""
+    xp = points.__array_namespace__()
+    # How far each point has come across each gap between atoms, from 0 to 1.
+    passed = (points[None, :] - support[:-1, None]) / (support[1:] - support[:-1])[:, None]
+    beyond = xp.concatenate([masses.sum()[None], passed.clip(0, 1) @ masses, xp.zeros(1, "f4")])
+    return beyond[:-1] - beyond[1:]

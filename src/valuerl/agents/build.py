@@ -43,5 +43,7 @@ def _head(settings: Resolved) -> Head:
     if settings.distribution == "quantile":
         return QuantileHead(settings.atoms)
     if settings.distribution == "categorical":
-        return CategoricalHead(settings.atoms, settings.value_min, settings.value_max)
+        return CategoricalHead(
+            settings.atoms, settings.value_min, settings.value_max, settings.value_spacing
+        )
     return ScalarHead(settings.loss)

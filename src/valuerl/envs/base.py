@@ -68,4 +68,4 @@ def spaces_of(env: gym.Env) -> Spaces:
 
 def time_limit(steps: int | None) -> dict[str, int]:
     """Evaluation never cuts an episode that a time limit would have let go on."""
-    return {"eval_max_steps": steps} if steps and steps <= 10**9 else {}
+    return {"eval_max_steps": steps} if steps and 0 < steps <= 10**9 else {}

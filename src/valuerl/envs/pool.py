@@ -79,6 +79,7 @@ class SerialPool:
             self._closing = stack.pop_all()
         self.now = spaces.blank_step(len(slots))
         self._buffers = list(zip(spaces.leaves, self.now.observation, strict=True))
+        self._whole_leaves = [leaf for leaf in spaces.leaves if leaf.stored_dtype.kind != "f"]
 
     def begin(self, seeds: EpisodeSeeds) -> None:
         self._seeds = seeds
@@ -135,9 +136,14 @@ class SerialPool:
     def _step(self, i: int, action: Any) -> None:
         if len(self._taken[i]) < LONGEST_TRACE:
             self._taken[i].append(action if type(action) is int else action.copy())
-        observation, reward, terminated, truncated, info = self._envs[i].step(action)
-        self._ended[i] = bool(terminated or truncated)
-        self._write(i, observation, reward, terminated, truncated, info)
+        answer = self._envs[i].step(action)
+        if len(answer) != 5:
+            raise UsageError(
+                "The environment's step must return five values, as in Gymnasium: "
+                "(observation, reward, terminated, truncated, info)."
+            )
+        self._ended[i] = bool(answer[2] or answer[3])
+        self._write(i, *answer)
 
     def _write(
         self, i: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict
@@ -146,6 +152,9 @@ class SerialPool:
         try:
             for leaf, buffer in self._buffers:
                 buffer[i] = leaf.pick(observation) if leaf.path else observation
+            for leaf in self._whole_leaves:
+                if type(value := leaf.pick(observation)) is not int and not leaf.holds(value):
+                    raise ValueError(f"{leaf.name} holds values that are not {leaf.dtype}")
             now.reward[i], now.terminated[i], now.truncated[i] = reward, terminated, truncated
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise RunError(
@@ -154,6 +163,8 @@ class SerialPool:
             ) from None
         if now.mask is not None:
             self._write_mask(i, now.mask, None if terminated else self._masks[i](info))
+        elif "action_mask" in info and self._spaces.actions.kind == "discrete":
+            raise RunError("The environment gave an action mask in a step, and none at its reset.")
 
     def _write_mask(self, i: int, masks: np.ndarray, mask: Any) -> None:
         if mask is None and not self._ended[i]:

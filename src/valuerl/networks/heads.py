@@ -73,11 +73,16 @@ class CategoricalHead:
     atoms: int
     low: float
     high: float
+    spacing: Literal["even", "log"] = "even"
     kind: Literal["categorical"] = "categorical"
 
     @cached_property
     def support(self) -> Float[np.ndarray, " atoms"]:
-        return np.linspace(self.low, self.high, self.atoms, dtype=np.float32)
+        if self.spacing == "even":
+            return np.linspace(self.low, self.high, self.atoms, dtype=np.float32)
+        # Even near 0, and in equal ratios far from it.
+        squeezed = np.linspace(np.arcsinh(self.low), np.arcsinh(self.high), self.atoms)
+        return np.sinh(squeezed).astype(np.float32)
 
     def mean(self, outputs: Outputs) -> Float[Array, "*batch"]:
         return equations.softmax(outputs) @ self.support

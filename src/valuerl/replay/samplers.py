@@ -33,13 +33,16 @@ class Uniform(NamedTuple):
         expired: Int[Array, "stack envs"],
     ) -> "Uniform":
         num_envs, capacity = slots.shape[1], len(self.queue)
-        place = self.head + real.ravel().cumsum() - real.ravel()
+        place = self.head + real.ravel().cumsum(dtype=jnp.int32) - real.ravel()
         queue = self.queue.at[jnp.where(real.ravel(), place % capacity, capacity)]
         before = self.queued_before.at[slots[:, 0] // num_envs].set(place[::num_envs])
         # Until the ring wraps, the time after the expired ones is unwritten, and reads 0.
         oldest = (expired[-1, 0] // num_envs + 1) % len(before)
         return Uniform(
-            queue.set(slots.ravel(), mode="drop"), before, self.head + real.sum(), before[oldest]
+            queue.set(slots.ravel(), mode="drop"),
+            before,
+            self.head + real.sum(dtype=jnp.int32),
+            before[oldest],
         )
 
     def draw(

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,7 @@ from valuerl.envs.source import EnvLike
 from valuerl.errors import UsageError
 from valuerl.runs.checkpoint import Checkpoints
 from valuerl.runs.folder import PathLike, RunFolder, locked
+from valuerl.runs.logs import has_rows, log_files
 from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
 from valuerl.runs.policy import Policy, load
 from valuerl.runs.progress import Display, display_for
@@ -68,6 +70,7 @@ def train(
         folder.check_unused()
         stack.enter_context(locked(folder.path))
         folder.check_unused()  # Another process may have come first.
+        stack.push(_clearing_a_false_start(folder))
         folder.write_record(plan.record)
         _runner(plan, folder, progress, callback, stack).run()
     return _finished(folder)
@@ -96,17 +99,19 @@ def resume(
             return _finished(folder)
         plan = plan_stored(folder, steps, env, eval_env, algo)
         total = plan.record.settings.steps
-        if total < budget:
-            raise UsageError(f"steps is the run's total, and can't fall below its {budget:,}.")
+        if total < (least := min(budget, result["steps"]) if result else budget):
+            raise UsageError(f"steps is the run's total, and can't fall below its {least:,}.")
         if result and total <= result["steps"]:
             return _finished(folder)
         if result and not Checkpoints(folder.checkpoint_folder).state_file.exists():
             raise UsageError(f"{folder.path} has lost its checkpoint, so it can't go on.")
         plan.start_device()
         runner = _runner(plan, folder, progress, callback, stack)
+        if result:
+            runner.lift_early_stop()
         folder.result_file.unlink(missing_ok=True)
         folder.write_record(plan.record)
-        runner.run(longer=result is not None)
+        runner.run()
     return _finished(folder)
 
 
@@ -143,6 +148,19 @@ def _pointing_to_resume(folder: RunFolder) -> Any:
             error.add_note(f"To go on from the last good checkpoint: {command}")
 
     return add_note
+
+
+def _clearing_a_false_start(folder: RunFolder) -> Any:
+    """A run that fails before it has learned anything leaves its folder free for the next try."""
+
+    def clear(failure: type[BaseException] | None, *_: object) -> None:
+        saved = folder.policy_file.exists() or folder.checkpoint_folder.exists()
+        if failure and not saved and not has_rows(folder.path, "training"):
+            for path in (*log_files(folder.path).values(), folder.record_file):
+                path.unlink(missing_ok=True)
+            shutil.rmtree(folder.path / "tensorboard", ignore_errors=True)
+
+    return clear
 
 
 def _closing_on_error(*envs: EnvLike | None) -> Any:

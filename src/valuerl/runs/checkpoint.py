@@ -73,10 +73,13 @@ class Checkpoints:
             )
         return arrays, facts, notes
 
-    def drop_replay(self) -> None:
+    def amend(self, **changes: Any) -> None:
+        """Change some of the stored facts, and nothing else."""
         arrays, facts = read_arrays(self.state_file)
-        arrays.pop("priorities", None)
-        self._commit(arrays, facts | {"segments": []})
+        self._commit(arrays, facts | changes)
+
+    def drop_replay(self) -> None:
+        self.amend(segments=[])
 
     def _commit(self, arrays: Arrays, facts: dict[str, Any]) -> None:
         write_arrays(self.state_file, arrays, facts)

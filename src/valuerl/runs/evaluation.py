@@ -99,12 +99,10 @@ class Evaluator:
     protocol: str
     poll: Callable[[], None] = lambda: None  # Called at each step. It may raise, to stop.
 
-    def evaluate(
-        self, policy: Policy, episodes: int, seed: int, stream: Stream, position: int = 0
-    ) -> Evaluation:
-        played = self.play(policy, episodes, seed, stream, position)
+    def evaluate(self, policy: Policy, episodes: int, seed: int, stream: Stream) -> Evaluation:
+        played = self.play(policy, episodes, seed, stream)
         if policy.model.architecture.soft:  # Its values describe its soft policy.
-            sampled = self.play(policy, episodes, seed, stream, position, soft=True)
+            sampled = self.play(policy, episodes, seed, stream, soft=True)
             played = [Played(*a[:4], *b[4:]) for a, b in zip(played, sampled, strict=True)]
         epsilon = policy.conditions.eval_epsilon
         acting = f"ε-greedy with ε = {epsilon:g}" if epsilon else "greedy"
@@ -116,14 +114,13 @@ class Evaluator:
         episodes: int,
         seed: int,
         stream: Stream,
-        position: int,
         soft: bool = False,
     ) -> list[Played]:
         """Each slot plays its own share of the episodes, so short ones are not favoured."""
         pool, now, spaces, conditions = self.pool, self.pool.now, policy.spaces, policy.conditions
         slots = len(now.first)
-        pool.begin(EpisodeSeeds(seed, stream, 2 * position + soft, slots))
-        rng = generator(seed, stream, position, soft)
+        pool.begin(EpisodeSeeds(seed, stream, int(soft), slots))
+        rng = generator(seed, stream, soft)
         epsilon = 0.0 if soft else conditions.eval_epsilon
         episode_of = list(range(slots))
         steps: list[list[tuple[float, float, float]]] = [[] for _ in range(slots)]
@@ -131,12 +128,11 @@ class Evaluator:
         while active := [slot for slot in range(slots) if episode_of[slot] < episodes]:
             self.poll()
             rows = np.array(active)
-            observation = tuple(array[rows] for array in now.observation)
-            mask = None if now.mask is None else now.mask[rows]
+            seen = now if len(active) == slots else now.rows(rows)
             noise = policy.model.draw_noise(rng, len(active))
-            choice = policy.choose(observation, mask, noise, soft, epsilon)
+            choice = policy.choose(seen.observation, seen.mask, noise, soft, epsilon)
             pool.step(spaces.actions.to_env(choice.action), active)
-            if fault := spaces.fault(now):
+            if fault := spaces.fault(now if len(active) == slots else now.rows(rows)):
                 raise RunError(f"In evaluation, {fault}.")
             for slot, q, entropy in zip(
                 active, choice.q.tolist(), choice.entropy.tolist(), strict=True
@@ -152,16 +148,14 @@ class Evaluator:
                     pool.cut([slot])
         return [played[episode] for episode in range(episodes)]
 
-    def best_member(
-        self, policy: Policy, episodes: int, seed: int, position: int
-    ) -> tuple[int, Policy]:
+    def best_member(self, policy: Policy, episodes: int, seed: int) -> tuple[int, Policy]:
         """The member with the highest return, on episodes that score nothing else."""
         model, members = policy.model, policy.model.architecture.critics
         if model.actor is not None or members == 1:
             return 0, policy
         singles = [Policy(model.member(index), policy.conditions) for index in range(members)]
         scores = [
-            sum(e.score for e in self.play(single, episodes, seed, Stream.SELECTION, position))
+            sum(e.score for e in self.play(single, episodes, seed, Stream.SELECTION))
             for single in singles
         ]
         best = scores.index(max(scores))

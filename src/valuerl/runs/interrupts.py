@@ -14,7 +14,7 @@ class Interrupted(KeyboardInterrupt):
     """The run stopped on a signal, at a point from which it can be saved."""
 
     def __init__(self, number: int) -> None:
-        super().__init__()
+        super().__init__(number)
         self.number = number
 
 

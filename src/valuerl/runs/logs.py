@@ -22,11 +22,20 @@ COLUMNS = {
 }
 
 
+def log_files(folder: Path) -> dict[str, Path]:
+    return {name: folder / f"{name}.csv" for name in COLUMNS}
+
+
+def has_rows(folder: Path, name: str) -> bool:
+    path = log_files(folder)[name]
+    return path.exists() and path.stat().st_size > len(COLUMNS[name]) + 1
+
+
 class Logs:
     """Opens the logs cut back to the sizes that a checkpoint recorded, so no row comes twice."""
 
     def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
-        self._paths = {name: folder / f"{name}.csv" for name in COLUMNS}
+        self._paths = log_files(folder)
         self._waiting = {name: io.StringIO() for name in COLUMNS}
         for name, path in self._paths.items():
             if sizes.get(name, 0) > (path.stat().st_size if path.exists() else 0):

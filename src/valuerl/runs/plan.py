@@ -122,8 +122,10 @@ def plan_stored(
         raise UsageError("This run has an evaluation environment of its own. Pass eval_env= again.")
     if algo is None:
         check_stored_reference(algo := s.algo, folder.path, "algo")
-    rule, _ = _custom_rule(algo)
-    if (rule is None) == (":" in s.algo) or (rule is None and algo != s.algo):
+    rule, named = _custom_rule(algo)
+    name = str(named.get("algo", algo))
+    # A rule may have moved to another module.
+    if name.partition(":")[1:] != s.algo.partition(":")[1:] or (rule is None and name != s.algo):
         raise UsageError(f"This run's algorithm is {s.algo}, and resume can't change it.")
     if rule:
         validate(rule, s.rule_settings)

@@ -142,7 +142,7 @@ class Policy:
             batch = leading if batch is None else batch
             if array.shape != batch + leaf.shape or len(batch) > 1 or batch == (0,):
                 raise UsageError(f"{leaf.name} has shape {array.shape}, and needs {leaf.shape}.")
-            if array is not given and array.dtype.kind != "f" and (array != given).any():
+            if array is not given and not leaf.holds(given):
                 raise UsageError(f"{leaf.name} holds values that don't fit its type, {leaf.dtype}.")
             arrays.append(array if batch else array[None])
             if fault := leaf.fault(arrays[-1]):

@@ -33,7 +33,6 @@ class History:
     seconds: float = 0.0
     logged_step: int = 0
     evaluated_step: int = 0
-    evaluations: int = 0
     stopped_early: bool = False
     policy_step: int | None = None
     policy_member: int = 0
@@ -80,9 +79,13 @@ class Runner:
     def steps(self) -> int:
         return self._trainer.clock.steps
 
-    def run(self, longer: bool = False) -> None:
+    def lift_early_stop(self) -> None:
+        if self._history.stopped_early:
+            self._history.stopped_early = False
+            self._checkpoints.amend(history=asdict(self._history))
+
+    def run(self) -> None:
         s, history = self._settings, self._history
-        history.stopped_early &= not longer
         if self._kept is not None:
             self._policy().save(self._folder.policy_file)
         saved_at = time.monotonic()
@@ -97,7 +100,8 @@ class Runner:
                 ):
                     self._evaluate(self._evaluator)
                 if self._is_over():
-                    return self._finish()
+                    self._finish()
+                    break
                 self._poll()
                 self._logs.add("episodes", self._trainer.round())
                 self._display.update(self.steps, s.steps, self._status)
@@ -108,17 +112,23 @@ class Runner:
             if self.steps:
                 self._save()
             raise
+        self._poll()  # A signal that came while the run finished still stops its caller.
 
     def _is_over(self) -> bool:
         return self.steps >= self._settings.steps or self._history.stopped_early
 
     def _is_due(self, last: int, period: int) -> bool:
+        period = self._at_least_a_round(period)
         return self.steps // period > last // period or (self._is_over() and self.steps > last)
 
     def _scheduled(self, period: int) -> int:
         """The step that this moment stands for. It is the same for every seed."""
-        budget = self._settings.steps
+        budget, period = self._settings.steps, self._at_least_a_round(period)
         return budget if self.steps >= budget else self.steps // period * period
+
+    def _at_least_a_round(self, period: int) -> int:
+        """A multiple of the period that no round can pass twice."""
+        return period * math.ceil(self._settings.round_length * self._settings.num_envs / period)
 
     def _seconds(self) -> float:
         return self._history.seconds + time.monotonic() - self._started
@@ -148,11 +158,11 @@ class Runner:
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         s, history = self._settings, self._history
-        position = history.evaluations
-        member, policy = evaluator.best_member(self._current(), s.eval_episodes, s.seed, position)
-        result = evaluator.evaluate(policy, s.eval_episodes, s.seed, Stream.EVALUATION, position)
+        # Every evaluation plays the same episodes, so that luck doesn't pick the best checkpoint.
+        member, policy = evaluator.best_member(self._current(), s.eval_episodes, s.seed)
+        result = evaluator.evaluate(policy, s.eval_episodes, s.seed, Stream.EVALUATION)
         score, scheduled = result.mean_return, self._scheduled(s.eval_every)
-        history.evaluated_step, history.evaluations = self.steps, position + 1
+        history.evaluated_step = self.steps
         self._logs.add("evaluations", [(self.steps, scheduled, member, *r) for r in result.rows()])
         self._logs.add("timing", [(self.steps, round(self._seconds(), 3))])
         self._logs.flush()
@@ -175,7 +185,7 @@ class Runner:
         if not s.eval_every:
             member, policy = 0, self._current()
             if evaluator:
-                member, policy = evaluator.best_member(policy, s.eval_episodes, s.seed, 0)
+                member, policy = evaluator.best_member(policy, s.eval_episodes, s.seed)
             self._keep(policy, member, None)
         final = None
         if evaluator and s.final_episodes:

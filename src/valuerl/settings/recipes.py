@@ -82,7 +82,7 @@ TEXTBOOK: dict[Kind, Recipe] = {
     | {"steps": 250_000, "num_envs": 4, "learning_rate": 2e-3, "steps_per_update": 3},
 }
 
-# n-step returns carry a late reward back quickly. They are only right for a recent policy, hence the
+# n-step returns carry a late reward back quickly. They are only right for a recent policy, so: a
 # small replay, the few environments and the low ε.
 _AUTO_VECTOR: Recipe = {
     "steps": 130_000,
@@ -124,7 +124,13 @@ AUTO: dict[Kind, Recipe] = {
     "image": _AUTO_IMAGE,
     "grid": _AUTO_IMAGE,
     "box": _AUTO_VECTOR
-    | {"base": "sac", "n_step": 4, "batch_size": 64, "replay_size": OfBudget(0.2, least=30_000)},
+    | {
+        "base": "sac",
+        "n_step": 8,
+        "gamma": 0.99,
+        "batch_size": 64,
+        "replay_size": OfBudget(0.2, least=30_000),
+    },
 }
 
 ALGORITHMS: dict[str, Recipe] = {
@@ -147,6 +153,9 @@ ALGORITHMS: dict[str, Recipe] = {
     "qr-dqn": {"base": "dqn", "distribution": "quantile", "atoms": 32},
     "munchausen": {"base": "softq", "munchausen": 0.9, "alpha": 0.03},
 }
+
+# A categorical head's support, unless rewards are clipped or the user gives its bounds.
+ANY_REWARD_SCALE: Recipe = {"value_min": -5_000, "value_max": 5_000, "value_spacing": "log"}
 
 PRESETS: dict[str, Recipe] = {
     "soft-q-paper": {

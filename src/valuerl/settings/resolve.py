@@ -55,7 +55,8 @@ def resolve(given: Mapping[str, Any], task: Task, rule: type[BaseModel] | None =
     algo = explicit.get("algo") or _default_algo(preset, task)
     own = recipes.AUTO[task.kind] if algo == "auto" else recipes.ALGORITHMS.get(algo, {})
     own = recipes.ALGORITHMS.get(own.get("base", ""), {}) | own
-    shared = {name: rule_settings[name] for name in rule_settings.keys() & _SHARED_WITH_RULES}
+    # The agent must know the number of members too. A rule's other fields are its own affair.
+    shared = {name: rule_settings[name] for name in rule_settings.keys() & {"members"}}
 
     values: Recipe = Settings().model_dump() | {"base": algo}
     chosen: Recipe = {}
@@ -72,7 +73,7 @@ def resolve(given: Mapping[str, Any], task: Task, rule: type[BaseModel] | None =
         del values[name]
     if rule:
         values["rule_settings"] = rule_settings
-    resolved = Resolved(**{name: value for name, value in values.items() if value is not None})
+    resolved = validate(Resolved, {name: x for name, x in values.items() if x is not None})
     _check_together(resolved, task)
     return resolved
 
@@ -139,8 +140,6 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
         "target_entropy": chosen.get("target_entropy", entropy),
     }
     implied: Recipe = {}
-    if explicit.keys() & {"temperature_start", "temperature_final"}:
-        implied["behavior"] = "boltzmann"
     if "preset" not in explicit:
         # A short run still learns, and a small replay is not overrun in one round.
         implied["warmup_steps"] = min(values["warmup_steps"], steps // 2)
@@ -149,8 +148,9 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
         implied["round_steps"] = min(implied["round_steps"], every)
     if values["eval_every"] == 0:
         implied["final_episodes"] = 0
-    if not task.is_instance:
-        implied["num_envs"] = max(values["num_envs"], values["env_workers"])
+    implied["num_envs"] = 1 if task.is_instance else max(values["num_envs"], values["env_workers"])
+    if not values["clip_rewards"] and not explicit.keys() & {"value_min", "value_max"}:
+        implied |= recipes.ANY_REWARD_SCALE
     return derived | {name: implied[name] for name in implied.keys() - explicit.keys()}
 
 
@@ -158,7 +158,7 @@ def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]
     """The settings that have no effect, each with the case in which it has one."""
     base = values["base"]
     q_agent = base not in ACTOR_CRITICS
-    of_rule = {*RULE_FIELDS.get(base, ()), *rule_settings}
+    of_rule = {*RULE_FIELDS.get(base, ()), *rule_settings.keys() & {"members"}}
     epsilon_greedy = q_agent and values["behavior"] == "epsilon-greedy"
     boltzmann = q_agent and not epsilon_greedy
     cooling = boltzmann and values["temperature_start"] != values["temperature_final"]
@@ -176,7 +176,11 @@ def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]
         ("acting", "members" in of_rule, "to mutual-ddqn"),
         ("loss", distribution == "none", "without a distribution, which has its own loss"),
         ("atoms", distribution != "none", "with a distribution"),
-        ("value_min value_max", distribution == "categorical", "with distribution categorical"),
+        (
+            "value_min value_max value_spacing",
+            distribution == "categorical",
+            "with distribution categorical",
+        ),
         ("priority_exponent importance_exponent", values["prioritized"], "with prioritized replay"),
         (
             "decay_steps",

@@ -32,6 +32,13 @@ def _layers(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _with_lists(value: Any) -> Any:
+    """Tuples become lists, as they do in the run's JSON."""
+    if isinstance(value, dict):
+        return {key: _with_lists(part) for key, part in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, tuple | list) else value
+
+
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
@@ -83,7 +90,9 @@ class Settings(BaseModel):
     simulator: Literal["gymnasium", "envpool", "gymnax"] = _setting(
         "gymnasium", "Environment", "Whose version of the environment to train on."
     )
-    env_kwargs: dict[str, JsonValue] = _setting({}, "Environment", "Passed to the environment.")
+    env_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_with_lists)] = _setting(
+        {}, "Environment", "Passed to the environment."
+    )
     num_envs: Size = _setting(1, "Environment", "Parallel environments.", le=4096)
     env_workers: Count = _setting(
         0, "Environment", "Processes that step the environments; 0 steps them here.", le=256
@@ -150,8 +159,15 @@ class Settings(BaseModel):
         "none", "Parts", "Learn the distribution of the return, not only its mean."
     )
     atoms: Size = _setting(51, "Parts", "Quantiles or categories in it.", ge=2, le=1000)
-    value_min: Real = _setting(-10.0, "Parts", "The lowest categorical atom.")
-    value_max: Real = _setting(10.0, "Parts", "The highest categorical atom.")
+    value_min: Real = _setting(
+        -10.0,
+        "Parts",
+        "The lowest categorical atom. Default: −10, or −5,000 with unclipped rewards.",
+    )
+    value_max: Real = _setting(10.0, "Parts", "The highest categorical atom. Default: 10 or 5,000.")
+    value_spacing: Literal["even", "log"] = _setting(
+        "even", "Parts", "Of the atoms. Default: log for the wide default bounds, or else even."
+    )
     prioritized: bool = _setting(False, "Parts", "Replay transitions by their error.")
     priority_exponent: Share = _setting(0.5, "Parts", "Priority is the error to this power.")
     importance_exponent: Share = _setting(

@@ -65,7 +65,7 @@ def watch(
         with video_format.open(partial, camera.steps_per_second / stride) as add_frame:
             pool = _FilmedPool(camera, policy, add_frame, stride, video_format.most_frames)
             played = Evaluator(pool, source.protocol).play(
-                policy, options.episodes, options.seed, Stream.USER_EVALUATION, position=0
+                policy, options.episodes, options.seed, Stream.USER_EVALUATION
             )
     return Recording(path, [episode.score for episode in played], pool.frames, pool.complete)
 

@@ -21,6 +21,10 @@ class Step(NamedTuple):
     truncated: Bool[Array, "*batch"]
     first: Bool[Array, "*batch"]
 
+    def rows(self, index: Array) -> "Step":
+        others: Any = (None if array is None else array[index] for array in self[1:])
+        return Step(tuple(array[index] for array in self.observation), *others)
+
     def arrays(self) -> list[Array]:
         return [*self.observation, *(array for array in self[1:] if array is not None)]
 
@@ -79,6 +83,9 @@ class Spaces:
                 for leaves in (ours, theirs)
             )
             return f"it expects {expected}, and the environment gives {found}"
+        for leaf, given in zip(self.leaves, other.leaves, strict=True):
+            if leaf.scale != given.scale:
+                return f"it expects {leaf.name} up to {leaf.scale:g}, not up to {given.scale:g}"
         if self.actions != other.actions:
             return f"it expects {self.actions}, and the environment has {other.actions}"
         return None

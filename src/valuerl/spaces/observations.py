@@ -60,6 +60,14 @@ class Leaf:
             observation = observation[key]
         return observation
 
+    def holds(self, values: Any) -> bool:
+        """Whether storing these values keeps them. Fractions don't survive in a space of bytes."""
+        given = np.asarray(values)
+        if self.stored_dtype.kind == "f" or given.dtype == self.stored_dtype:
+            return True
+        with np.errstate(invalid="ignore"):
+            return bool((given.astype(self.stored_dtype) == given).all())
+
     def fault(self, batch: np.ndarray) -> str | None:
         """What is wrong with a batch of this leaf, if anything."""
         if self.kind == "category":

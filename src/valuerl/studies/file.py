@@ -110,11 +110,17 @@ def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study
 
 def _split(model: type[Any], table: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A table's structure, and its settings."""
-    table = {key.replace("-", "_"): value for key, value in table.items()}
-    if "seed" in table or "seed" in (table.get("grid") or ()):
-        raise UsageError("A study takes seeds, as a count or a list, at the top of its file.")
+    table = _underscored(table)
     structure = {key: value for key, value in table.items() if key in model.model_fields}
-    return validate(model, structure), {key: table[key] for key in table if key not in structure}
+    parsed = validate(model, structure)
+    parsed.grid = _underscored(parsed.grid)
+    if "seed" in table or "seed" in parsed.grid:
+        raise UsageError("A study takes seeds, as a count or a list, at the top of its file.")
+    return parsed, {key: table[key] for key in table if key not in structure}
+
+
+def _underscored(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in table.items()}
 
 
 def _check_names(shared: dict[str, Any], tables: dict[str, tuple[_Table, dict[str, Any]]]) -> None:
@@ -151,4 +157,4 @@ def _cells(
         point = dict(zip(grid, values, strict=True))
         label = " ".join([name, *(f"{key}={value}" for key, value in point.items())]).strip()
         for env in envs:
-            yield Cell(env, label, shared, own | {k.replace("-", "_"): v for k, v in point.items()})
+            yield Cell(env, label, shared, own | point)

@@ -10,6 +10,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
 from valuerl.envs.wrappers import StateNoise
 from valuerl.errors import IgnoredSetting, UsageError
 from valuerl.reports.manifest import Disturbance, Entry
@@ -41,6 +44,7 @@ class Job:
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
     modules: tuple[str, ...]  # The user's own, which it imports.
     cohort: str | None  # The same for seeds that could train together under `vmap`.
+    spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
 
 
 def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
@@ -66,7 +70,17 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
             options = {d.file: {**how, "seed": seed} for d, how in sweep}
             memory = plan.replay_bytes + PROCESS_BYTES
             own = settings | {"seed": seed}
-            job = Job(cell.env, own, name, s.steps, memory, options, modules, cohort)
+            job = Job(
+                cell.env,
+                own,
+                name,
+                s.steps,
+                memory,
+                options,
+                modules,
+                cohort,
+                gym.registry.get(cell.env),
+            )
             jobs.setdefault(name, job)
             entry: dict[str, Any] = {
                 "env": cell.env,
@@ -94,8 +108,12 @@ def in_cohorts(jobs: list[Job], together: bool) -> list[list[Job]]:
 def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, IgnoredSetting]]:
     """A setting from the top of the file holds for the variants that can use it."""
     settings = {"keep_replay": False} | override(cell.shared, cell.own)
-    if not isinstance(settings.get("algo", ""), str):
-        raise UsageError("In a study, algo is a name or my_module:MyRule.")
+    algo = settings.get("algo", "")
+    if not isinstance(algo, str) or any(x.startswith("__main__:") for x in (algo, cell.env)):
+        raise UsageError(
+            "A study's workers import its rules and environments, so put yours in a module of "
+            "their own, and name them as my_module:Name."
+        )
     ignored: dict[str, IgnoredSetting] = {}
     with _about(cell):
         while True:

@@ -18,7 +18,7 @@ from valuerl.studies.jobs import Job, in_cohorts
 from valuerl.studies.work import work_together
 
 Outcome = tuple[Job, str | None]
-DIED = "Its worker process died: it crashed, was killed or ran out of memory."
+DIED = "Its worker process died: it crashed, was stopped or ran out of memory."
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
@@ -89,7 +89,7 @@ def run_locally(
             for future in done:
                 worker, group = running.pop(future)
                 idle.append(worker)
-                if isinstance(future.exception(), BrokenProcessPool):
+                if isinstance(future.exception(), BrokenProcessPool | KeyboardInterrupt):
                     worker.close()
                     yield from ((job, DIED) for job in group)
                 else:

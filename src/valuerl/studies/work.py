@@ -8,6 +8,8 @@ from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
 
+import gymnasium as gym
+
 from valuerl.errors import RunError, UsageError
 from valuerl.runs.api import resume, train
 from valuerl.runs.folder import RunFolder
@@ -44,8 +46,14 @@ def steps_done(folder: Path) -> int:
     return 0
 
 
+def _is_extended(job: Job, folder: Path) -> bool:
+    with suppress(UsageError):  # No run, or a damaged one, which `resume` will name.
+        return RunFolder(folder).record().settings.steps != job.steps
+    return False
+
+
 def is_done(job: Job, folder: Path) -> bool:
-    return all(
+    return not _is_extended(job, folder) and all(
         path.exists() for path in (RunFolder(folder).result_file, *map(folder.joinpath, job.sweep))
     )
 
@@ -53,7 +61,13 @@ def is_done(job: Job, folder: Path) -> bool:
 def work(job: Job, folder: Path) -> str | None:
     """Do what is left of a job. Returns why it failed, if it did."""
     try:
+        if job.spec and job.spec.id not in gym.registry:
+            gym.registry[job.spec.id] = job.spec
         run, display = RunFolder(folder), ProgressFile(folder)
+        if _is_extended(job, folder):
+            raise UsageError(
+                f"{folder} was resumed to another budget than this study's. Move it elsewhere."
+            )
         if run.record_file.exists():
             resume(folder, env=job.env, algo=run.record().settings.algo, progress=display)
         else:
@@ -90,6 +104,8 @@ def adopt_from_siblings(job: Job, folder: Path) -> None:
     if RunFolder(folder).result_file.exists():
         return
     for result in sorted(folder.parents[2].glob(f"*/runs/{job.name}/result.json")):
+        if _is_extended(job, result.parent):
+            continue
         with replacing_folder(folder) as partial:
             shutil.copytree(result.parent, partial)
         return
