@@ -126,6 +126,7 @@ AUTO: dict[Kind, Recipe] = {
     "box": _AUTO_VECTOR
     | {
         "base": "sac",
+        "warmup_steps": 5_000,
         "n_step": 8,
         "gamma": 0.99,
         "batch_size": 64,

@@ -1,7 +1,7 @@
 """Both spaces of an environment, and the record of one step in it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
