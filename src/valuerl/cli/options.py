@@ -3,9 +3,8 @@
 import argparse
 import ast
 import json
-import re
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from valuerl.errors import UsageError, unknown
 from valuerl.settings.recipes import ALGORITHMS
@@ -37,9 +36,6 @@ class Switch(argparse.Action):
         if negated and value is not None:
             raise UsageError(f"{option} takes no value, and got {value!r}.")
         setattr(namespace, self.dest, not negated if value is None else value)
-
-    def format_usage(self) -> str:
-        return self.option_strings[0]
 
 
 def add_settings(parser: Parser, common: Any) -> None:
@@ -104,8 +100,8 @@ def _json_or_text(text: str) -> Any:
 
 
 def _metavar(name: str, annotation: Any) -> Any:
-    choices = re.findall(r"'([\w-]+)'", str(annotation)) if name != "alpha" else []
-    if choices and name != "env_kwargs":
-        return "|".join(choices)
     named = {"algo": "NAME", "env_kwargs": "KEY=VALUE", "hidden": "WIDTH", "alpha": "X|auto"}
-    return named.get(name) or {bool: "BOOL", int: "N"}.get(annotation, "X")
+    kinds = [annotation, *get_args(annotation)]
+    choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    number = "N" if annotation is int or name == "target_period" else "X"
+    return named.get(name) or "|".join(choices) or ("BOOL" if annotation is bool else number)

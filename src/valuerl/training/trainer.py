@@ -1,20 +1,24 @@
 """Rounds: collect a stretch of steps, then store them and learn."""
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from valuerl.agents.agent import Agent
+from valuerl.agents.agent import Agent, AgentState
 from valuerl.agents.models import Model
+from valuerl.arrays import Array
 from valuerl.envs.base import Source
 from valuerl.envs.gymnax import GymnaxSource
 from valuerl.errors import RunError
 from valuerl.networks.layers import noise_size, perturb
-from valuerl.replay.ring import Ring, Rows
+from valuerl.replay.ring import Replay, Ring, Rows
 from valuerl.runtime import has_accelerator, usable_cores
 from valuerl.seeds import Stream, generator
 from valuerl.settings.resolve import Resolved
@@ -64,7 +68,7 @@ class Trainer:
         spare = len(usable_cores()) > 1 or has_accelerator()
         threaded = s.overlap and spare and not in_cohort()  # A cohort counts one call a member.
         self._thread = closing.enter_context(ThreadPoolExecutor(1)) if threaded else None
-        self._learning: Future[None] | None = None
+        self._learning: Future[Any] | None = None
 
     def round(self) -> list[Episode]:
         s, clock = self.agent.settings, self.clock
@@ -88,16 +92,28 @@ class Trainer:
         self.older_model = self.state.model
         rows = Rows.of(trajectory.action, trajectory.steps, s.clip_rewards)
         if self._thread:
-            self._learning = self._thread.submit(self._store_and_learn, rows, updates)
+            self._start_learning(self._thread, *jax.device_put((rows, updates)))
         else:
-            self._store_and_learn(rows, updates)
+            self._take(*self._learn(self.state, self.replay, rows, updates))
+        clock.totals.updates += count
         return episodes
 
     def settle(self) -> None:
         """Wait for the updates in flight. Call this before reading the state or the replay."""
         learning, self._learning = self._learning, None
         if learning:
-            learning.result()
+            self._take(*learning.result())
+
+    def _start_learning(self, thread: ThreadPoolExecutor, rows: Rows, updates: Updates) -> None:
+        """Return once the call is under way: a thread gets the GIL slowly from a busy simulator."""
+        started = threading.Event()
+
+        def learn() -> Any:
+            started.set()
+            return self._learn(self.state, self.replay, rows, updates)
+
+        self._learning = thread.submit(learn)
+        started.wait()
 
     def _actor(self, rng: np.random.Generator) -> Model:
         actors = self.agent.actors(
@@ -108,18 +124,16 @@ class Trainer:
             return self._perturb(actor, rng.standard_normal(noise_size(actor), np.float32))
         return actor
 
-    def _store_and_learn(self, rows: Rows, updates: Updates) -> None:
-        self.state, self.replay, sums = self._learn(self.state, self.replay, rows, updates)
+    def _take(self, state: AgentState, replay: Replay, sums: Float[Array, "2"]) -> None:
+        self.state, self.replay = state, replay
         loss, q = np.asarray(sums).tolist()
         if not np.isfinite(loss):
             raise RunError(
                 f"At step {self.clock.steps:,}, the loss is NaN or infinite. A lower "
                 "learning_rate, max_grad_norm, normalize or smaller rewards may help."
             )
-        totals = self.clock.totals
-        totals.updates += int(updates.count)
-        totals.loss += loss
-        totals.q += q
+        self.clock.totals.loss += loss
+        self.clock.totals.q += q
 
 
 def _collector(agent: Agent, source: Source, closing: ExitStack) -> Collector:
