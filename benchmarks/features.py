@@ -67,7 +67,7 @@ def default_run(arguments):
     spans = [b[1] - a[1] for a, b in pairwise(rows) if a[0] == b[0]]
     evaluating = sum(spans) + result["wall_seconds"] - rows[-1][1]
     print(f"Default run {seconds:.1f} s, of which evaluation {evaluating / seconds:.0%}")
-    for words in ("evaluate run", "resume run --steps 131000", "report run", "watch run"):
+    for words in ("evaluate run", "resume run --steps 181000", "report run", "watch run"):
         print(f"valuerl {words}: {valuerl(*words.split())[1]:.1f} s")
     policy, observations = library.load("run"), np.zeros((10_000, 8), np.float32)
     print(f"load: {best_of(lambda: library.load('run')) * 1e3:.1f} ms")
@@ -117,18 +117,18 @@ def compiled(_):
 
 
 def workers(_):
-    Path("s.toml").write_text(f'envs = ["{LANDER}"]\nseeds = 8\n')
+    Path("s.toml").write_text(f'envs = ["{LANDER}"]\nseeds = 6\n')
     valuerl("study", "s.toml", "--steps", 2000, "--seeds", 1, "--out", "warm/s")
     (one, slow), (two, fast) = (
         valuerl("study", "s.toml", "--workers", n, "--out", f"{n}/s", cores=2) for n in (1, 2)
     )
     same = one["summary"] == two["summary"]
-    print(f"8 runs: {slow:.0f} s, with two workers {fast:.0f} s ({slow / fast:.2f}×). Same: {same}")
+    print(f"6 runs: {slow:.0f} s, with two workers {fast:.0f} s ({slow / fast:.2f}×). Same: {same}")
 
 
 def long_run(_):
     """Ten times the default length, with the default run's replay."""
-    words = "train CartPole-v1 --steps 1.3e6 --replay-size 15000 --checkpoint-seconds 10 --out long"
+    words = "train CartPole-v1 --steps 1.8e6 --replay-size 18000 --checkpoint-seconds 10 --out long"
     process = psutil.Popen(
         [sys.executable, "-m", "valuerl", *words.split()], stderr=subprocess.DEVNULL
     )
@@ -139,7 +139,7 @@ def long_run(_):
         time.sleep(1)
     seconds = np.diff([second for _, second in sorted(dict(timing("long")).items())])
     print("MB in each fifth:", [round(np.median(part)) for part in np.array_split(memory, 5)])
-    print("µs a step:", [round(np.median(part) / 0.013, 1) for part in np.array_split(seconds, 5)])
+    print("µs a step:", [round(np.median(part) / 0.018, 1) for part in np.array_split(seconds, 5)])
 
 
 def atari_replay(_):

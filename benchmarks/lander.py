@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import peer, valuerl
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120), metavar=("FIRST", "STOP"))
+parser.add_argument("--seeds", type=int, nargs=2, default=(200, 220), metavar=("FIRST", "STOP"))
 parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
 arguments = parser.parse_args()
 

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from valuerl.arrays import Array
 from valuerl.networks.layers import initial_weights
+from valuerl.networks.products import transposed_product
 from valuerl.networks.pytree import pytree, static
 from valuerl.runtime import has_accelerator
 
@@ -82,9 +83,7 @@ def _backward(stride: int, inputs: tuple[Array, Array], gradient: Array) -> tupl
     patches, to_images = jax.vjp(lambda x: _patches(x, len(kernel), stride), x)
     filters = kernel.shape[-1]
     flat = gradient.reshape(-1, filters)
-    # The barriers make XLA transpose the small matrix, not the large one.
-    of_kernel = lax.optimization_barrier(flat.T) @ patches.reshape(len(flat), -1)
-    of_kernel = lax.optimization_barrier(of_kernel).T.reshape(kernel.shape)
+    of_kernel = transposed_product(patches.reshape(len(flat), -1), flat).reshape(kernel.shape)
     of_patches = (flat @ kernel.reshape(-1, filters).T).reshape(patches.shape)
     return to_images(of_patches)[0], of_kernel
 

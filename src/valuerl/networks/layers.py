@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.arrays import Array
+from valuerl.networks.products import product
 from valuerl.networks.pytree import pytree
+from valuerl.runtime import has_accelerator
 
 T = TypeVar("T")
 
@@ -36,7 +38,8 @@ class Linear:
         return Linear(weight, bias, spread)
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
-        return x @ self.weight + self.bias
+        plain = isinstance(x, np.ndarray) or has_accelerator()
+        return (x @ self.weight if plain else product(x, self.weight)) + self.bias
 
 
 @pytree

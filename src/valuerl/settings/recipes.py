@@ -85,7 +85,6 @@ TEXTBOOK: dict[Kind, Recipe] = {
 # n-step returns carry a late reward back quickly. They are only right for a recent policy, so: a
 # small replay, the few environments and the low ε.
 _AUTO_VECTOR: Recipe = {
-    "steps": 130_000,
     "num_envs": 4,
     "round_steps": 256,
     "normalize": True,
@@ -113,6 +112,7 @@ AUTO: dict[Kind, Recipe] = {
     "vector": _AUTO_VECTOR
     | {
         "base": "ddqn",
+        "steps": 180_000,
         "n_step": 6,
         "munchausen": 0.9,
         "batch_size": 32,
@@ -126,6 +126,7 @@ AUTO: dict[Kind, Recipe] = {
     "box": _AUTO_VECTOR
     | {
         "base": "sac",
+        "steps": 130_000,
         "warmup_steps": 5_000,
         "n_step": 8,
         "gamma": 0.99,
