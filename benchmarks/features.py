@@ -151,7 +151,6 @@ def atari_replay(_):
     from valuerl.training.trainer import Trainer
 
     plan = plan_new("ALE/Seaquest-v5", {"algo": "ddqn", "steps": 5_000_000})
-    baseline = psutil.Process().memory_info().rss
     with ExitStack() as stack:
         t = Trainer(plan.agent, plan.source, stack)
         t.round()
@@ -160,6 +159,7 @@ def atari_replay(_):
         for _ in range(t.ring.length // 250 + 1):
             t.replay = add(t.replay, rows)
         checkpoints = Checkpoints(Path("checkpoint"))
+        filled = psutil.Process().memory_info().rss
         first = best_of(lambda: checkpoints.save(t, {}, {}, replay=True), 1, 1)
         t.round()
         later = best_of(lambda: checkpoints.save(t, {}, {}, replay=True), 1, 1)
@@ -167,7 +167,7 @@ def atari_replay(_):
     print(
         f"Replay {plan.replay_bytes / 1e9:.2f} GB. Saving it all {first:.0f} s, then {later:.2f} s"
     )
-    print(f"The process peaks at {peak / 1e9:.2f} GB, from {baseline / 1e9:.2f} GB before the run")
+    print(f"The process peaks at {peak / 1e9:.2f} GB, from {filled / 1e9:.2f} GB before saving")
 
 
 PARTS = {

@@ -11,6 +11,7 @@ from harness import peer, valuerl
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, nargs=2, default=(200, 220), metavar=("FIRST", "STOP"))
 parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
+parser.add_argument("--no-zoo", action="store_true", help="leave the peer out")
 arguments = parser.parse_args()
 
 scores, times = [], []
@@ -26,6 +27,8 @@ with tempfile.TemporaryDirectory() as scratch:
 
 solved, typical = sum(score >= 200 for score in scores), statistics.median(times)
 print(f"{solved} of {len(scores)} reach 200, with a median of {statistics.median(scores):.0f}")
+if arguments.no_zoo:
+    sys.exit()
 zoo, seconds = peer(arguments.peers, {"measure": "zoo_dqn", "seed": 0})
 seconds -= zoo["scoring_seconds"]
 print(f"The Zoo's DQN: {zoo['score']:.0f} in {seconds:.0f} s")

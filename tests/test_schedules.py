@@ -78,6 +78,6 @@ def test_another_budget_scales_the_schedules():
         "steps": 50_000,
         "warmup_steps": 200,
         "exploration_steps": 2_500,
-        "eval_every": 1_000,
+        "eval_every": 2_000,
         "log_every": 500,
     }

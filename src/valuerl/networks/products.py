@@ -10,7 +10,7 @@ from valuerl.arrays import Array
 def transposed_product(
     x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"]
 ) -> Float[Array, "inputs outputs"]:
-    """xᵀ y. XLA would fold the transposition into a kernel of half the speed, hence the barriers."""
+    """xᵀ y. The barriers keep XLA from folding the transposition into a slower kernel."""
     if x.size <= y.size + x.shape[1] * y.shape[1]:
         return optimization_barrier(x.T) @ y
     return optimization_barrier(optimization_barrier(y.T) @ x).T

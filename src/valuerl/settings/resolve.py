@@ -108,11 +108,11 @@ def scaled(settings: Resolved, steps: Any) -> Recipe:
     steps = validate(Settings, {"steps": steps}).steps
     in_use = settings.in_use()
     names = ("warmup_steps", "exploration_steps", "decay_steps", "eval_every", "log_every")
-    return {"steps": steps} | {
-        name: max(1, round(in_use[name] * steps / settings.steps))
-        for name in names
-        if in_use.get(name)
-    }
+    ratio = steps / settings.steps
+    moved = {name: max(1, round(in_use[name] * ratio)) for name in names if in_use.get(name)}
+    if settings.eval_every:  # Episodes don't shrink, so a trial run would do little but evaluate.
+        moved["eval_every"] = max(moved["eval_every"], min(steps // 10, settings.eval_every, 2_000))
+    return {"steps": steps} | moved
 
 
 def override(lower: Recipe, upper: Recipe) -> Recipe:
