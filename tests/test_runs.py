@@ -2,11 +2,13 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from probes import log, outcome, train
+from gymnasium.spaces import Discrete
+from probes import Bandit, log, outcome, train
 
 import valuerl
 from valuerl.runs import progress
@@ -40,11 +42,10 @@ def test_the_kept_policy(keep):
     def note(evaluation):
         seen[evaluation.step] = evaluation.mean_return, Path("run/policy.safetensors").read_bytes()
 
-    run = train(
-        "CartPole-v1", out="run", keep=keep, eval_every=50, learning_rate=0.3, callback=note
-    )
-    best = max(seen, key=lambda step: (seen[step][0], step))
-    assert best != run.steps
+    # The pay depends on the evaluation alone, and peaks at the sixth.
+    env = partial(Bandit, Discrete(2), lambda *_: -abs(len(seen) - 5))
+    run = train(env, out="run", keep=keep, eval_every=50, callback=note)
+    best = list(seen)[5]
     assert run.result["policy_step"] == (step := best if keep == "best" else run.steps)
     assert Path("run/policy.safetensors").read_bytes() == seen[step][1]
     assert len(log(run, "evaluations")) == 2 * len(seen) == 24

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
 from valuerl.runs.api import resume, train
 from valuerl.runs.folder import RunFolder
@@ -61,8 +62,8 @@ def is_done(job: Job, folder: Path) -> bool:
 def work(job: Job, folder: Path) -> str | None:
     """Do what is left of a job. Returns why it failed, if it did."""
     try:
-        if job.spec and job.spec.id not in gym.registry:
-            gym.registry[job.spec.id] = job.spec
+        if job.spec and not is_atari(job.spec):  # ALE registers its own, and warns of repeats.
+            gym.registry.setdefault(job.spec.id, job.spec)
         run, display = RunFolder(folder), ProgressFile(folder)
         if _is_extended(job, folder):
             raise UsageError(
