@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -68,6 +69,8 @@ def run_locally(
     jobs: list[Job], runs: Path, workers: int | None, tick: Callable[[list[Job]], None]
 ) -> Generator[Outcome, None, None]:
     """Yield each job as it ends. `tick` gets the running ones, and may raise to stop them."""
+    # loky renews a worker whose memory has grown, as compiled programs make it do. That is welcome.
+    warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", module="loky")
     cores, memory = usable_cores(), free_memory()
     check_memory(max(job.memory for job in jobs), memory, "this machine")
     waiting = in_cohorts(jobs, any(job.cohort for job in jobs) and has_accelerator())[::-1]
