@@ -31,7 +31,7 @@ NOT_IN_IDENTITY = {
     "env_workers",
 }
 MOST_TOGETHER = 16
-PROCESS_BYTES = 700_000_000  # A worker, without its replay.
+PROCESS_BYTES = 1_000_000_000  # A worker, without its replay.
 
 
 @dataclass(frozen=True)
