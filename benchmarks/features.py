@@ -117,13 +117,15 @@ def compiled(_):
 
 
 def workers(_):
-    Path("s.toml").write_text(f'envs = ["{LANDER}"]\nseeds = 6\n')
+    Path("s.toml").write_text(f'envs = ["{LANDER}"]\nseeds = 10\n')
     valuerl("study", "s.toml", "--steps", 2000, "--seeds", 1, "--out", "warm/s")
     (one, slow), (two, fast) = (
         valuerl("study", "s.toml", "--workers", n, "--out", f"{n}/s", cores=2) for n in (1, 2)
     )
     same = one["summary"] == two["summary"]
-    print(f"6 runs: {slow:.0f} s, with two workers {fast:.0f} s ({slow / fast:.2f}×). Same: {same}")
+    print(
+        f"10 runs: {slow:.0f} s, with two workers {fast:.0f} s ({slow / fast:.2f}×). Same: {same}"
+    )
 
 
 def long_run(_):

@@ -16,10 +16,9 @@ def pinned(command, cores=1, env=None, cwd=None):
     """Returns the command's standard output and its wall time."""
     started = time.perf_counter()
     done = subprocess.run(
-        [str(word) for word in command],
+        ["taskset", "-c", ",".join(map(str, CORES[:cores])), *map(str, command)],
         env=os.environ | {"OMP_NUM_THREADS": str(cores)} | (env or {}),
         cwd=cwd,
-        preexec_fn=lambda: os.sched_setaffinity(0, CORES[:cores]),
         capture_output=True,
         text=True,
         check=False,
