@@ -141,7 +141,7 @@ def long_run(_):
         time.sleep(1)
     seconds = np.diff([second for _, second in sorted(dict(timing("long")).items())])
     print("MB in each fifth:", [round(np.median(part)) for part in np.array_split(memory, 5)])
-    print("µs a step:", [round(np.median(part) / 0.018, 1) for part in np.array_split(seconds, 5)])
+    print("µs a step:", [round(np.median(part) / 0.018) for part in np.array_split(seconds, 5)])
 
 
 def atari_replay(_):
