@@ -1,6 +1,7 @@
 """Matrix products whose gradients stay on XLA's fast CPU kernels."""
 
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import optimization_barrier
 from jaxtyping import Float
 
@@ -10,10 +11,18 @@ from valuerl.arrays import Array
 def transposed_product(
     x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"]
 ) -> Float[Array, "inputs outputs"]:
-    """xᵀ y. The barriers keep XLA from folding the transposition into a slower kernel."""
+    """xᵀ y, by way of whichever transposition moves less."""
     if x.size <= y.size + x.shape[1] * y.shape[1]:
-        return optimization_barrier(x.T) @ y
-    return optimization_barrier(optimization_barrier(y.T) @ x).T
+        return _transposed(x) @ y
+    return _transposed(_transposed(y) @ x)
+
+
+def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
+    """A copy of its own. Fused with what comes before or after, it is several times slower."""
+    row_major = Layout((0, 1))
+    return optimization_barrier(
+        with_layout_constraint(with_layout_constraint(x, row_major).T, row_major)
+    )
 
 
 @jax.custom_vjp
