@@ -9,7 +9,7 @@ from pytest import approx
 from test_losses import table
 
 import valuerl
-from valuerl.runs.evaluation import Evaluator
+from valuerl.runs.evaluator import Evaluator
 from valuerl.runs.plan import plan_new
 from valuerl.runs.q_bias import q_errors
 

@@ -11,6 +11,7 @@ from valuerl.replay.samplers import Prioritized
 from valuerl.spaces.actions import DiscreteActions
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
+from valuerl.training.learner import plan_updates
 
 add, gather = jax.jit(Ring.add, static_argnums=0), jax.jit(Ring.gather, static_argnums=0)
 draw = jax.jit(lambda sampler, bits: sampler.draw(bits, 1.0))
@@ -128,3 +129,13 @@ def test_training_samples_only_real_successions_even_from_a_reused_array():
     batch = gather(trainer.ring, trainer.replay, draw(trainer.replay.sampler, BITS)[0])
     assert np.unique(batch.next_observation[0] - batch.observation[0], axis=0).tolist() == [[0, 1]]
     assert trainer.clock.steps < 12 * 32
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_a_round_of_learning_never_copies_the_replay(prioritized):
+    with trainer_for(Counter, prioritized=prioritized, replay_size=10**6, steps=10**6) as trainer:
+        s = trainer.agent.settings
+        rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
+        inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, 0, 0, 0, 1)
+        scratch = trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 10**6

@@ -12,7 +12,7 @@ from synthetic_runs import Study, write_run
 from valuerl.reports.analysis import analyse
 from valuerl.reports.charts import MOST_PANELS, charts
 from valuerl.reports.findings import findings
-from valuerl.reports.results import read_results
+from valuerl.reports.reading import read_results
 from valuerl.reports.sheets import as_csv, sheets, summary_rows
 from valuerl.reports.tables import tables
 

@@ -11,7 +11,7 @@ from gymnasium.spaces import Discrete
 from probes import Bandit, log, outcome, train
 
 import valuerl
-from valuerl.runs import progress
+from valuerl.runs import device, progress
 from valuerl.runs.plan import plan_new
 from valuerl.training import trainer
 
@@ -194,3 +194,24 @@ def test_help_imports_nothing_heavy():
     code = "import sys, valuerl.cli.main as m; m.main([]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "numpy", "gymnasium", "pandas"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "wanted"),
+    [
+        ("LunarLander-v3", {}, False),
+        ("LunarLander-v3", {"device": "gpu"}, True),
+        ("LunarLander-v3", {"hidden": [512, 512], "batch_size": 256}, True),
+        ("ALE/Seaquest-v5", {}, True),
+        ("ALE/Seaquest-v5", {"device": "cpu"}, False),
+    ],
+)
+def test_only_heavy_work_goes_to_a_gpu(env, settings, wanted):
+    assert device.wants_gpu(plan_new(env, settings).record) == wanted
+
+
+def test_a_missing_gpu_is_refused_before_anything_is_written(monkeypatch):
+    monkeypatch.setattr(device, "has_accelerator", lambda: False)
+    with pytest.raises(valuerl.UsageError, match="JAX finds none"):
+        train("CartPole-v1", out="run", device="gpu")
+    assert not Path("run").exists()

@@ -1,6 +1,8 @@
 """The process that JAX runs in."""
 
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import psutil
@@ -18,10 +20,31 @@ def free_memory() -> int:
     return psutil.virtual_memory().available
 
 
+@contextmanager
+def default_variables(**values: str) -> Iterator[None]:
+    """Set the environment variables that the user hasn't, for as long as a library needs them."""
+    unset = {name: value for name, value in values.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
 def has_accelerator() -> bool:
+    """Whether JAX computes on one: there is one, and this is no `on_cpu` block."""
     import jax
 
-    return jax.default_backend() != "cpu"
+    return jax.default_backend() != "cpu" and jax.default_device.value != "cpu"
+
+
+def on_cpu(wanted: bool = True) -> AbstractContextManager[None]:
+    """Keep this thread's work off any accelerator, unless JAX_PLATFORMS rules the CPU out."""
+    import jax
+
+    allowed = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    return jax.default_device("cpu") if wanted and allowed else nullcontext()
 
 
 def start_jax(*, wide: bool = False) -> None:
@@ -33,13 +56,8 @@ def start_jax(*, wide: bool = False) -> None:
     wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if not wide:
         wanted["PJRT_NPROC"] = "1"  # Sharing a small matrix between threads is slower.
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
+    with default_variables(**wanted):
         _start()
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 @cache

@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from valuerl.envs.pool import Pool, SerialPool, mask_reader
+from valuerl.envs.pool import Pool
+from valuerl.envs.serial import SerialPool, mask_reader
 from valuerl.errors import UsageError
 from valuerl.spaces.actions import describe_actions
 from valuerl.spaces.described import Spaces

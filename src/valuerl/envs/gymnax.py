@@ -14,7 +14,7 @@ from valuerl.envs.base import Source, time_limit
 from valuerl.envs.registered import check_keywords
 from valuerl.errors import UsageError, unknown
 from valuerl.imports import import_extra, import_user_module
-from valuerl.runtime import start_jax
+from valuerl.runtime import on_cpu, start_jax
 
 MINATAR_STICKY_ACTIONS = 0.1  # As in MinAtar itself. gymnax leaves them out.
 
@@ -26,7 +26,7 @@ class GymnaxSource(Source):
 
 
 class AsGymnasium(gym.Env):
-    """A gymnax environment, one step at a time."""
+    """A gymnax environment, one step at a time. A GPU would only slow that down."""
 
     def __init__(self, env: Any, params: Any, binary: bool) -> None:
         self.action_space = _space(env.action_space(params))
@@ -37,13 +37,15 @@ class AsGymnasium(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        observation, self._state = _reset(self._env, self._key(), self._params)
+        with on_cpu():
+            observation, self._state = _reset(self._env, self._key(), self._params)
         return self._on_host(observation), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        self._state, observation, *rest = _step(
-            self._env, self._key(), self._state, action, self._params
-        )
+        with on_cpu():
+            self._state, observation, *rest = _step(
+                self._env, self._key(), self._state, action, self._params
+            )
         reward, terminated, truncated = (np.asarray(x).item() for x in rest)
         return self._on_host(observation), reward, terminated, truncated, {}
 

@@ -1,7 +1,8 @@
 """Environments in Gymnasium's registry."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -42,11 +43,9 @@ def check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any], *m
 
 
 def registered_source(reference: str, spec: EnvSpec, kwargs: Mapping[str, Any]) -> Source:
-    try:
+    with _needing_packages(spec):
         entry = spec.entry_point
         creator = load_env_creator(entry) if isinstance(entry, str) else entry
-    except gym.error.DependencyNotInstalled as error:
-        raise UsageError(f"{spec.id} can't be made: {error}") from None
     if creator:
         check_keywords(creator, kwargs, "max_episode_steps")
     return Source(
@@ -59,14 +58,21 @@ def registered_source(reference: str, spec: EnvSpec, kwargs: Mapping[str, Any]) 
     )
 
 
-def _make(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
-    # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
+@contextmanager
+def _needing_packages(spec: EnvSpec) -> Iterator[None]:
     try:
-        return gym.make(spec, **{"disable_env_checker": True} | kwargs)
+        yield
     except gym.error.DependencyNotInstalled as error:
         raise UsageError(f"{spec.id} can't be made: {error}") from None
-    except (AssertionError, TypeError, ValueError, LookupError) as error:
-        # A user's own environment keeps its traceback.
-        if kwargs and str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
-            raise UsageError(f"{spec.id} refuses env_kwargs {kwargs}: {error}") from None
-        raise
+
+
+def _make(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
+    with _needing_packages(spec):
+        try:
+            return gym.make(spec, **{"disable_env_checker": True} | kwargs)
+        except (AssertionError, TypeError, ValueError, LookupError) as error:
+            # A user's own environment keeps its traceback.
+            if kwargs and str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+                raise UsageError(f"{spec.id} refuses env_kwargs {kwargs}: {error}") from None
+            raise

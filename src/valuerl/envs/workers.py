@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 from loky.backend import get_context
 
-from valuerl.envs.pool import EpisodeSeeds, SerialPool, Trace
+from valuerl.envs.pool import EpisodeSeeds, Trace
+from valuerl.envs.serial import SerialPool
 from valuerl.errors import RunError, UsageError
 from valuerl.spaces.described import Spaces
 

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from valuerl.envs.pool import mask_reader
+from valuerl.envs.serial import mask_reader
 from valuerl.errors import UsageError
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.actions import describe_actions

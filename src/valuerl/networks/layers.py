@@ -10,7 +10,6 @@ from jaxtyping import Float
 from valuerl.arrays import Array
 from valuerl.networks.products import product
 from valuerl.networks.pytree import pytree
-from valuerl.runtime import has_accelerator
 
 T = TypeVar("T")
 
@@ -38,8 +37,7 @@ class Linear:
         return Linear(weight, bias, spread)
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
-        plain = isinstance(x, np.ndarray) or has_accelerator()
-        return (x @ self.weight if plain else product(x, self.weight)) + self.bias
+        return product(x, self.weight) + self.bias
 
 
 @pytree

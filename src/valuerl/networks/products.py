@@ -1,11 +1,23 @@
-"""Matrix products whose gradients stay on XLA's fast CPU kernels."""
+"""Matrix products: in full float32 on a GPU, and with fast gradients on a CPU."""
 
 import jax
+import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import optimization_barrier
 from jaxtyping import Float
 
 from valuerl.arrays import Array
+from valuerl.runtime import has_accelerator
+
+
+def product(
+    x: Float[Array, "batch inputs"], weight: Float[Array, "inputs outputs"]
+) -> Float[Array, "batch outputs"]:
+    if isinstance(x, np.ndarray):
+        return x @ weight
+    if has_accelerator():  # Its default keeps three digits, too few to tell close Q-values apart.
+        return jax.numpy.matmul(x, weight, precision="highest")
+    return _product_on_cpu(x, weight)
 
 
 def transposed_product(
@@ -26,7 +38,7 @@ def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]
 
 
 @jax.custom_vjp
-def product(x: Array, weight: Array) -> Array:
+def _product_on_cpu(x: Array, weight: Array) -> Array:
     return x @ weight
 
 
@@ -39,4 +51,4 @@ def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Arra
     return gradient @ weight.T, transposed_product(x, gradient)
 
 
-product.defvjp(_forward, _backward)
+_product_on_cpu.defvjp(_forward, _backward)

@@ -10,7 +10,7 @@ from valuerl.reports.charts import charts
 from valuerl.reports.drawing import draw
 from valuerl.reports.findings import findings
 from valuerl.reports.page import render_page
-from valuerl.reports.results import read_results
+from valuerl.reports.reading import read_results
 from valuerl.reports.sheets import as_csv, sheets, summary_rows
 from valuerl.reports.tables import tables
 from valuerl.runs.folder import PathLike, RunFolder

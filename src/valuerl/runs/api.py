@@ -14,6 +14,7 @@ import gymnasium as gym
 from valuerl.envs.source import EnvLike
 from valuerl.errors import UsageError
 from valuerl.runs.checkpoint import Checkpoints
+from valuerl.runs.device import on_device
 from valuerl.runs.folder import PathLike, RunFolder, locked
 from valuerl.runs.logs import has_rows, log_files
 from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
@@ -64,7 +65,7 @@ def train(
         plan = plan_new(env, {**settings, "algo": algo}, eval_env)
         if callback and not plan.record.settings.eval_every:
             raise UsageError("The callback gets evaluations, and with eval_every 0 there are none.")
-        plan.start_device()
+        stack.enter_context(on_device(plan.record, plan.replay_bytes))
         s = plan.record.settings
         folder = RunFolder.create(out, f"{plan.record.env_name}-{s.algo}-seed{s.seed}")
         folder.check_unused()
@@ -105,7 +106,7 @@ def resume(
             return _finished(folder)
         if result and not Checkpoints(folder.checkpoint_folder).state_file.exists():
             raise UsageError(f"{folder.path} has lost its checkpoint, so it can't go on.")
-        plan.start_device()
+        stack.enter_context(on_device(plan.record, plan.replay_bytes))
         runner = _runner(plan, folder, progress, callback, stack)
         if result:
             runner.lift_early_stop()

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from valuerl.agents.agent import Agent
 from valuerl.agents.build import build_agent
 from valuerl.agents.rules import Rule, import_rule, is_rule
@@ -13,11 +11,10 @@ from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
 from valuerl.errors import UsageError
 from valuerl.imports import check_stored_reference, import_extra
-from valuerl.networks.convolution import SMALLEST_FOR_NATURE
+from valuerl.runs.device import has_large_images
 from valuerl.runs.folder import Record, RunFolder, package_versions
 from valuerl.runs.policy import Conditions
 from valuerl.runs.scoring import check_fit
-from valuerl.runtime import free_memory, start_jax
 from valuerl.settings import recipes
 from valuerl.settings.resolve import Task, check_given, resolve
 from valuerl.settings.schema import Settings, validate
@@ -51,24 +48,6 @@ class Plan:
         }
         sticky = s.in_use().get("sticky_actions")
         return Conditions(self.record.env, sticky_actions=sticky, **s.model_dump(include=names))
-
-    def start_device(self) -> None:
-        """Start JAX, and refuse a replay that its device can't hold."""
-        start_jax(wide=_has_large_images(self.record.spaces))
-        device = jax.devices()[0]
-        if stats := device.memory_stats():
-            free, place = stats["bytes_limit"] - stats["bytes_in_use"], f"the {device.device_kind}"
-        else:
-            free, place = free_memory(), "this machine"
-        check_memory(self.replay_bytes, free, place)
-
-
-def check_memory(replay_bytes: int, free: int, place: str) -> None:
-    if replay_bytes > 0.95 * free:
-        raise UsageError(
-            f"The replay needs {replay_bytes / 1e9:,.1f} GB, and {place} has {free / 1e9:,.1f} GB "
-            "free. Lower replay_size."
-        )
 
 
 def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = None) -> Plan:
@@ -177,14 +156,9 @@ def _eval_source(
     return found
 
 
-def _has_large_images(spaces: Spaces) -> bool:
-    images = (leaf for leaf in spaces.leaves if leaf.kind == "image")
-    return any(min(leaf.image_shape[:2]) >= SMALLEST_FOR_NATURE for leaf in images)
-
-
 def _kind(spaces: Spaces) -> recipes.Kind:
     if spaces.actions.kind == "box":
         return "box"
     if spaces.has_images:
-        return "image" if _has_large_images(spaces) else "grid"
+        return "image" if has_large_images(spaces) else "grid"
     return "tabular" if all(leaf.kind == "category" for leaf in spaces.leaves) else "vector"

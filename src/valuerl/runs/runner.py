@@ -11,7 +11,8 @@ from valuerl.agents.models import Model
 from valuerl.imports import import_extra
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.runs.checkpoint import Checkpoints
-from valuerl.runs.evaluation import MOST_SLOTS, Evaluation, Evaluator
+from valuerl.runs.evaluation import Evaluation
+from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
 from valuerl.runs.folder import RunFolder
 from valuerl.runs.interrupts import Interrupted, deferred_interrupts
 from valuerl.runs.logs import COLUMNS, Logs

@@ -14,7 +14,8 @@ from valuerl.envs.source import EnvLike, find_source
 from valuerl.envs.wrappers import ActionDisturb, StateNoise
 from valuerl.errors import UsageError
 from valuerl.imports import check_stored_reference
-from valuerl.runs.evaluation import MOST_SLOTS, Evaluation, Evaluator
+from valuerl.runs.evaluation import Evaluation
+from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
 from valuerl.runs.folder import PathLike
 from valuerl.runs.policy import Policy, load
 from valuerl.seeds import Stream

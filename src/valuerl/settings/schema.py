@@ -86,6 +86,9 @@ class Settings(BaseModel):
     keep_replay: bool = _setting(True, "Run", "Keep the replay in a finished run, for `resume`.")
     log_every: Size = _setting(1, "Run", "Steps between the rows of training.csv.")
     tensorboard: bool = _setting(False, "Run", "Also write TensorBoard logs.")
+    device: Literal["auto", "cpu", "gpu"] = _setting(
+        "auto", "Run", "Where to learn. `auto` takes a GPU only for work that gains from one."
+    )
 
     simulator: Literal["gymnasium", "envpool", "gymnax"] = _setting(
         "gymnasium", "Environment", "Whose version of the environment to train on."

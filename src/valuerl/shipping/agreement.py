@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
@@ -35,21 +34,20 @@ def disagreement(policy: Policy, session: Any) -> str | None:
     action, q = map(np.concatenate, zip(*answers, strict=True))
 
     observation = nested(spaces.leaves, arrays)
-    with jax.default_matmul_precision("highest"):  # A GPU's default is coarser than float32.
-        wanted = policy.act(observation, action_mask=mask)
-        if (action.shape, action.dtype) != (wanted.shape, wanted.dtype):
-            return f"actions are {action.dtype}{action.shape}, not {wanted.dtype}{wanted.shape}"
-        is_box = isinstance(spaces.actions, BoxActions)
-        wanted_q = policy.q_values(observation, action if is_box else None)
-        if q.shape != wanted_q.shape:
-            return f"Q-values have shape {q.shape}, not {wanted_q.shape}"
-        error = abs(q - wanted_q).reshape(ROWS, -1)
-        if not (error <= _slack(wanted_q)).all():
-            return f"Q-values are up to {error.max():.3g} apart"
-        stored = tuple(
-            x.astype(leaf.stored_dtype) for leaf, x in zip(spaces.leaves, arrays, strict=True)
-        )
-        good = _near(policy, stored, action) if is_box else _tied(policy, stored, mask, action)
+    wanted = policy.act(observation, action_mask=mask)
+    if (action.shape, action.dtype) != (wanted.shape, wanted.dtype):
+        return f"actions are {action.dtype}{action.shape}, not {wanted.dtype}{wanted.shape}"
+    is_box = isinstance(spaces.actions, BoxActions)
+    wanted_q = policy.q_values(observation, action if is_box else None)
+    if q.shape != wanted_q.shape:
+        return f"Q-values have shape {q.shape}, not {wanted_q.shape}"
+    error = abs(q - wanted_q).reshape(ROWS, -1)
+    if not (error <= _slack(wanted_q)).all():
+        return f"Q-values are up to {error.max():.3g} apart"
+    stored = tuple(
+        x.astype(leaf.stored_dtype) for leaf, x in zip(spaces.leaves, arrays, strict=True)
+    )
+    good = _near(policy, stored, action) if is_box else _tied(policy, stored, mask, action)
     return None if good.all() else f"{ROWS - good.sum()} of {ROWS} actions are not the policy's"
 
 

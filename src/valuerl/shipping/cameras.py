@@ -19,7 +19,7 @@ from valuerl.envs.registered import registered_source
 from valuerl.envs.source import EnvLike, find_source
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.inputs import encode
-from valuerl.shipping.variables import default_variables
+from valuerl.runtime import default_variables
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
 

@@ -7,6 +7,7 @@ from valuerl.imports import import_extra
 from valuerl.runs.folder import PathLike
 from valuerl.runs.policy import Policy, load
 from valuerl.runs.storage import replacing
+from valuerl.runtime import on_cpu
 from valuerl.shipping.agreement import disagreement
 from valuerl.shipping.destination import destination
 from valuerl.shipping.graph import convert
@@ -17,9 +18,11 @@ def export(policy: Policy | PathLike, out: PathLike) -> Path:
     path = destination(out, [".onnx"])
     runtime = import_extra("onnxruntime", "onnx")
     policy = policy if isinstance(policy, Policy) else load(policy)
-    content = convert(policy).SerializeToString()
-    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    if reason := disagreement(policy, session):
+    with on_cpu():  # A GPU's convolutions round more coarsely than the check allows.
+        content = convert(policy).SerializeToString()
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        reason = disagreement(policy, session)
+    if reason:
         raise RunError(f"The ONNX model and the policy differ: {reason}. Nothing was written.")
     with replacing(path) as partial:
         partial.write_bytes(content)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from valuerl.imports import import_extra
-from valuerl.shipping.variables import default_variables
+from valuerl.runtime import default_variables
 
 AddFrame = Callable[[Image.Image], None]
 

@@ -9,9 +9,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field
 
-from valuerl.envs.pool import SerialPool
+from valuerl.envs.serial import SerialPool
 from valuerl.envs.source import EnvLike
-from valuerl.runs.evaluation import Evaluator
+from valuerl.runs.evaluator import Evaluator
 from valuerl.runs.folder import PathLike
 from valuerl.runs.policy import Policy, load
 from valuerl.runs.scoring import capped, source_for

@@ -66,7 +66,7 @@ def run_on_ray(
 
 def _needs(job: Job, nodes: list[dict[str, float]]) -> dict[str, Any]:
     """Never more memory than the largest node has: such a task would wait for ever."""
-    gpus = any(node.get("GPU") for node in nodes)
+    gpus = job.wants_gpu and any(node.get("GPU") for node in nodes)
     most = max((node.get("memory", 0) for node in nodes if node.get("CPU")), default=job.memory)
     return {"num_cpus": 1, "num_gpus": int(gpus), "memory": int(min(job.memory, most))}
 

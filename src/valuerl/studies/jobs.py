@@ -16,18 +16,20 @@ from gymnasium.envs.registration import EnvSpec
 from valuerl.envs.wrappers import StateNoise
 from valuerl.errors import IgnoredSetting, UsageError
 from valuerl.reports.manifest import Disturbance, Entry
+from valuerl.runs.device import wants_gpu
 from valuerl.runs.folder import slug
 from valuerl.runs.plan import Plan, plan_new
 from valuerl.settings.resolve import override, scaled
 from valuerl.studies.file import Cell, Robustness, Study
 
-# These change where a run's bytes go, and not what it learns.
+# These change where a run computes and keeps its bytes, and not what it learns.
 NOT_IN_IDENTITY = {
     "algo",
     "preset",
     "checkpoint_seconds",
     "keep_replay",
     "tensorboard",
+    "device",
     "env_workers",
 }
 MOST_TOGETHER = 16
@@ -41,6 +43,7 @@ class Job:
     name: str  # Of its folder.
     steps: int
     memory: int
+    wants_gpu: bool
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
     modules: tuple[str, ...]  # The user's own, which it imports.
     cohort: str | None  # The same for seeds that could train together under `vmap`.
@@ -63,32 +66,34 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
         modules = tuple(name.partition(":")[0] for name in (cell.env, s.algo) if ":" in name)
         identity = {name: x for name, x in s.in_use().items() if name not in NOT_IN_IDENTITY}
         code = [_source_text(module) for module in modules]
-        cohort = _digest(cell.env, identity, code) if s.simulator == "gymnax" else None
+        may_join = s.simulator == "gymnax" and s.device != "cpu"
+        cohort = _digest(cell.env, identity, code) if may_join else None
         for seed in study.seeds:
             digest = _digest(cell.env, identity | {"seed": seed}, code)
             name = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}-{digest}"
             options = {d.file: {**how, "seed": seed} for d, how in sweep}
-            memory = plan.replay_bytes + PROCESS_BYTES
-            own = settings | {"seed": seed}
             job = Job(
-                cell.env,
-                own,
-                name,
-                s.steps,
-                memory,
-                options,
-                modules,
-                cohort,
-                gym.registry.get(cell.env),
+                env=cell.env,
+                settings=settings | {"seed": seed},
+                name=name,
+                steps=s.steps,
+                memory=plan.replay_bytes + PROCESS_BYTES,
+                wants_gpu=wants_gpu(plan.record),
+                sweep=options,
+                modules=modules,
+                cohort=cohort,
+                spec=gym.registry.get(cell.env),
             )
             jobs.setdefault(name, job)
-            entry: dict[str, Any] = {
-                "env": cell.env,
-                "variant": cell.variant,
-                "seed": seed,
-                "folder": f"runs/{name}",
-            }
-            entries.append(Entry(**entry, robustness=[d for d, _ in sweep]))
+            entries.append(
+                Entry(
+                    env=cell.env,
+                    variant=cell.variant,
+                    seed=seed,
+                    folder=f"runs/{name}",
+                    robustness=[disturbance for disturbance, _ in sweep],
+                )
+            )
     # A study that is cut short then has some seeds of every variant.
     return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
 

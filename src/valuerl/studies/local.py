@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from valuerl.runs.plan import check_memory
+from valuerl.runs.device import check_memory
 from valuerl.runtime import free_memory, has_accelerator, usable_cores
 from valuerl.studies.jobs import Job, in_cohorts
 from valuerl.studies.work import work_together

@@ -46,26 +46,26 @@ def store_and_learn(
 ) -> tuple[AgentState, Replay, Float[Array, "2"]]:
     """Returns the sums of the loss and of the mean Q too. NaN weights make them NaN."""
     replay = ring.add(replay, rows)
-    Carry = tuple[AgentState, Uniform | Prioritized, Array]
+    Carry = tuple[AgentState, Uniform | Prioritized, tuple[Array, Array], Array]
+
+    def draw(sampler: Uniform | Prioritized, index: Array) -> tuple[Array, Array]:
+        return sampler.draw(updates.bits[index], updates.schedule.importance_exponent[index])
 
     def update(index: Array, carry: Carry) -> Carry:
-        state, sampler, sums = carry
-        now, bits, noise = jax.tree.map(lambda x: x[index], updates[1:])
-        slots, weights = sampler.draw(bits, now.importance_exponent)
+        state, sampler, (slots, weights), sums = carry
+        now, noise = jax.tree.map(lambda x: x[index], (updates.schedule, updates.noise))
         batch = ring.gather(replay, slots)
         state, losses = agent.learn(
             state, batch, weights, noise, now.learning_rate, now.copy_target
         )
         priorities = (losses.errors + LEAST_ERROR) ** agent.settings.priority_exponent
-        return (
-            state,
-            sampler.reprioritized(slots, priorities),
-            sums + jnp.stack([losses.loss, losses.q]),
-        )
+        sampler = sampler.reprioritized(slots, priorities)
+        # Each update draws for the next. If it read the sum tree before writing, XLA would copy it.
+        return state, sampler, draw(sampler, index + 1), sums + jnp.stack([losses.loss, losses.q])
 
     state = state._replace(model=state.model.having_seen(rows.observation))
-    carry = (state, replay.sampler, jnp.zeros(2))
-    state, sampler, sums = jax.lax.fori_loop(0, updates.count, update, carry)
+    carry = (state, replay.sampler, draw(replay.sampler, 0), jnp.zeros(2))
+    state, sampler, _, sums = jax.lax.fori_loop(0, updates.count, update, carry)
     weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
     return (
         state,

@@ -19,7 +19,7 @@ from valuerl.envs.gymnax import GymnaxSource
 from valuerl.errors import RunError
 from valuerl.networks.layers import noise_size, perturb
 from valuerl.replay.ring import Replay, Ring, Rows
-from valuerl.runtime import has_accelerator, usable_cores
+from valuerl.runtime import has_accelerator, on_cpu, usable_cores
 from valuerl.seeds import Stream, generator
 from valuerl.settings.resolve import Resolved
 from valuerl.spaces.described import Spaces
@@ -106,11 +106,12 @@ class Trainer:
 
     def _start_learning(self, thread: ThreadPoolExecutor, rows: Rows, updates: Updates) -> None:
         """Return once the call is under way: a thread gets the GIL slowly from a busy simulator."""
-        started = threading.Event()
+        started, accelerated = threading.Event(), has_accelerator()
 
         def learn() -> Any:
             started.set()
-            return self._learn(self.state, self.replay, rows, updates)
+            with on_cpu(not accelerated):
+                return self._learn(self.state, self.replay, rows, updates)
 
         self._learning = thread.submit(learn)
         started.wait()

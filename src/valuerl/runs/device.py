@@ -1,0 +1,55 @@
+"""Where a run learns, and whether it fits there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+import jax
+
+from valuerl.errors import UsageError
+from valuerl.networks.convolution import SMALLEST_FOR_NATURE
+from valuerl.runs.folder import Record
+from valuerl.runtime import free_memory, has_accelerator, on_cpu, start_jax
+from valuerl.spaces.described import Spaces
+from valuerl.training.cohort import in_cohort
+
+LEAST_PRODUCTS_FOR_GPU = 10_000_000  # Multiplications in one pass over a batch.
+
+
+def wants_gpu(record: Record) -> bool:
+    """A small network acts and learns sooner on a CPU than a call to a GPU returns."""
+    s, spaces = record.settings, record.spaces
+    if s.device != "auto":
+        return s.device == "gpu"
+    widths = [sum(leaf.width for leaf in spaces.leaves), *s.hidden, spaces.actions.size]
+    products = s.batch_size * sum(a * b for a, b in pairwise(widths))
+    return spaces.has_images or products >= LEAST_PRODUCTS_FOR_GPU or in_cohort()
+
+
+@contextmanager
+def on_device(record: Record, replay_bytes: int) -> Iterator[None]:
+    """Start JAX on the run's device, and refuse a replay that this can't hold."""
+    start_jax(wide=has_large_images(record.spaces))
+    if record.settings.device == "gpu" and not has_accelerator():
+        raise UsageError("device is gpu, and JAX finds none. Is the cuda extra installed?")
+    with on_cpu(not wants_gpu(record)):
+        device = jax.devices()[0]
+        if has_accelerator() and (stats := device.memory_stats()):
+            free, place = stats["bytes_limit"] - stats["bytes_in_use"], f"the {device.device_kind}"
+        else:
+            free, place = free_memory(), "this machine"
+        check_memory(replay_bytes, free, place)
+        yield
+
+
+def check_memory(replay_bytes: int, free: int, place: str) -> None:
+    if replay_bytes > 0.95 * free:
+        raise UsageError(
+            f"The replay needs {replay_bytes / 1e9:,.1f} GB, and {place} has {free / 1e9:,.1f} GB "
+            "free. Lower replay_size."
+        )
+
+
+def has_large_images(spaces: Spaces) -> bool:
+    images = (leaf for leaf in spaces.leaves if leaf.kind == "image")
+    return any(min(leaf.image_shape[:2]) >= SMALLEST_FOR_NATURE for leaf in images)
