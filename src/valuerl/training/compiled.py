@@ -35,7 +35,8 @@ class CompiledCollector:
         self._round = compile_for_rounds("collect", self._scan)
 
     def collect(self, actor: Model, dials: Dials, steps: int, key: np.ndarray) -> Trajectory:
-        self._carry, trajectory = jax.device_get(self._round(self._carry, actor, dials, key))
+        self._carry, on_device = self._round(self._carry, actor, dials, key)
+        trajectory = jax.device_get(on_device)
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), trajectory.steps)
         if fault := self._spaces.fault(flat):
             raise RunError(f"In the round after step {steps:,}, {fault}.")
