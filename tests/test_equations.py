@@ -12,6 +12,7 @@ from valuerl.networks import convolution
 from valuerl.networks.heads import CategoricalHead, QuantileHead, Target, duel
 from valuerl.networks.inputs import Scaler
 from valuerl.networks.layers import LayerNorm, Linear, noise_size, perturb
+from valuerl.runtime import on_cpu
 
 
 def a(*values):
@@ -129,9 +130,11 @@ def test_cpu_convolution_has_the_true_gradient(size, stride):
             x, kernel
         )
 
-    ours, native = map(gradients, (convolution._convolve_on_cpu, convolution.convolve_natively))
-    for got, expected in zip(ours, native, strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-3)
+    with on_cpu():
+        native = gradients(convolution._convolve_natively)
+        for ours in (convolution._convolve_on_cpu, convolution._convolve_by_patches):
+            for got, expected in zip(gradients(ours), native, strict=True):
+                np.testing.assert_allclose(got, expected, atol=1e-3)
 
 
 def test_epsilon_greedy_draws_only_legal_actions_in_proportion():

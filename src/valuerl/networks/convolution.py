@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from valuerl.arrays import Array
 from valuerl.networks.layers import initial_weights
-from valuerl.networks.products import transposed_product
+from valuerl.networks.products import in_memory, product
 from valuerl.networks.pytree import pytree, static
 from valuerl.runtime import has_accelerator
 
@@ -22,6 +22,7 @@ Maps = Float[Array, "batch rows columns filters"]
 NATURE = ((8, 4, 32), (4, 2, 64), (3, 1, 64))
 MINATAR = ((3, 1, 16),)
 SMALLEST_FOR_NATURE = 36
+MOST_FOR_PATCHES = 100_000  # Inputs. Up to here, patches beat XLA's convolution on a CPU.
 
 
 @pytree
@@ -31,7 +32,9 @@ class Convolution:
     stride: int = static()
 
     def __call__(self, x: Images) -> Maps:
-        convolve = convolve_natively if has_accelerator() else _convolve_on_cpu
+        small = isinstance(x.size, int) and x.size <= MOST_FOR_PATCHES  # An export's is symbolic.
+        on_cpu: Any = _convolve_by_patches if small else _convolve_on_cpu
+        convolve = _convolve_natively if has_accelerator() else on_cpu
         return convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
 
 
@@ -49,43 +52,39 @@ def create_stack(
     return tuple(stack), height * width * channels
 
 
-def convolve_natively(x: Images, kernel: Kernel, stride: int) -> Maps:
+def _convolve_natively(x: Images, kernel: Kernel, stride: int) -> Maps:
     layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
 
 
-def _patches(x: Images, size: int, stride: int) -> Float[Array, "batch rows columns patch"]:
-    batch, height, width, channels = x.shape
+def _convolve_by_patches(x: Images, kernel: Kernel, stride: int) -> Maps:
+    """Each patch of the images is a row of one matrix, which all networks that see them share."""
+    (batch, height, width, channels), size = x.shape, len(kernel)
     rows, columns = (np.arange(0, n - size + 1, stride) for n in (height, width))
     corners = np.stack(np.meshgrid(np.arange(batch), rows, columns * channels, indexing="ij"), -1)
     patches = lax.gather(
-        x.reshape(batch, height, width * channels),
+        in_memory(x).reshape(batch, height, width * channels),
         corners.reshape(-1, 3).astype(np.int32),
         lax.GatherDimensionNumbers((1, 2), (0,), (0, 1, 2)),
         (1, size, size * channels),
         mode="promise_in_bounds",
     )
-    return patches.reshape(batch, len(rows), len(columns), -1)
+    maps = product(patches.reshape(len(patches), -1), kernel.reshape(-1, kernel.shape[-1]))
+    return maps.reshape(batch, len(rows), len(columns), -1)
 
 
 # XLA's own gradient of a convolution is 15 times slower in a loop body than outside one.
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
-    return convolve_natively(x, kernel, stride)
+    return _convolve_natively(x, kernel, stride)
 
 
 def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
-    return _convolve_on_cpu(x, kernel, stride), (x, kernel)
+    return _convolve_natively(x, kernel, stride), (x, kernel)
 
 
 def _backward(stride: int, inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    patches, to_images = jax.vjp(lambda x: _patches(x, len(kernel), stride), x)
-    filters = kernel.shape[-1]
-    flat = gradient.reshape(-1, filters)
-    of_kernel = transposed_product(patches.reshape(len(flat), -1), flat).reshape(kernel.shape)
-    of_patches = (flat @ kernel.reshape(-1, filters).T).reshape(patches.shape)
-    return to_images(of_patches)[0], of_kernel
+    return jax.vjp(partial(_convolve_by_patches, stride=stride), *inputs)[1](gradient)
 
 
 _convolve_on_cpu.defvjp(_forward, _backward)

@@ -20,7 +20,12 @@ def product(
     return _product_on_cpu(x, weight)
 
 
-def transposed_product(
+def in_memory(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Written out in full, and not worked out again inside each loop that reads it."""
+    return with_layout_constraint(jax.numpy.asarray(x), Layout(tuple(range(x.ndim))))
+
+
+def _transposed_product(
     x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"]
 ) -> Float[Array, "inputs outputs"]:
     """xᵀ y, by way of whichever transposition moves less."""
@@ -31,10 +36,7 @@ def transposed_product(
 
 def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
     """A copy of its own. Fused with what comes before or after, it is several times slower."""
-    row_major = Layout((0, 1))
-    return optimization_barrier(
-        with_layout_constraint(with_layout_constraint(x, row_major).T, row_major)
-    )
+    return optimization_barrier(in_memory(in_memory(x).T))
 
 
 @jax.custom_vjp
@@ -48,7 +50,7 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = inputs
-    return gradient @ weight.T, transposed_product(x, gradient)
+    return gradient @ weight.T, _transposed_product(x, gradient)
 
 
 _product_on_cpu.defvjp(_forward, _backward)
