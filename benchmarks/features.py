@@ -9,7 +9,6 @@ import tempfile
 import time
 import timeit
 from contextlib import ExitStack, chdir
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -91,11 +90,8 @@ def compiled(_):
     paper = PAPER_A | {"simulator": "gymnax", "num_envs": 32, "round_steps": 1024}
     for env, settings in (("CartPole-v1", paper), ("Breakout-MinAtar", {"algo": "ddqn"})):
         plan = plan_new(env, settings | {"warmup_steps": 0})
-        with ExitStack() as stack:
-            t = Trainer(plan.agent, plan.source, stack)
-            t.round()
-            before = t.clock.updates
-            whole = best_of(t.round, 40, 1) * 40 / (t.clock.updates - before)
+        t = Trainer(plan.agent, plan.source, ExitStack())  # On one core it opens nothing.
+        t.round()
         size = plan.agent.settings.batch_size
         slots, weights = t.replay.sampler.draw(np.arange(size, dtype=np.uint32), 1.0)
         batch = jax.jit(t.ring.gather)(t.replay, slots)
@@ -108,8 +104,20 @@ def compiled(_):
 
         many = jax.tree.map(lambda x: jax.numpy.stack([x] * 64), batch)
         scan, single = (compile_for_rounds("", f) for f in (loop, update))
-        bare = best_of(partial(scan, t.state, many)) / 64
-        alone = best_of(partial(single, t.state, batch), 20)
+
+        def driver(t=t):
+            before = t.clock.updates
+            return best_of(t.round, repeat=1) / (t.clock.updates - before)
+
+        def seconds(function, *inputs):
+            return best_of(lambda: jax.block_until_ready(function(*inputs)), repeat=2)
+
+        # In turns, so that a drift in the machine's speed hits all three alike.
+        turns = [
+            (driver(), seconds(scan, t.state, many) / 64, seconds(single, t.state, batch))
+            for _ in range(50)
+        ]
+        whole, bare, alone = np.median(turns, 0)
         print(
             f"{env}: {whole * 1e6:.0f} µs an update in the driver, {bare * 1e6:.0f} in a bare scan "
             f"({whole / bare:.2f}×), {alone * 1e6:.0f} as single calls"

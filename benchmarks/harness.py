@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 CORES = sorted(os.sched_getaffinity(0))
+SPEED_RUN = {"eval_every": 0, "warmup_steps": 0, "keep_replay": False}
 
 
 def pinned(command, cores=1, env=None, cwd=None):
@@ -43,16 +44,18 @@ def timing(run):
 
 
 def our_speed(env, settings, cores=1):
-    """Steps a second through `valuerl train`, after the first quarter of the run."""
-    settings = {"eval_every": 0, "warmup_steps": 0, "keep_replay": False} | settings
     with tempfile.TemporaryDirectory() as run:
-        valuerl("train", env, "--out", run, *flags(settings), cores=cores)
-        rows = timing(run)
+        valuerl("train", env, "--out", run, *flags(SPEED_RUN | settings), cores=cores)
+        return speed_of(run)
+
+
+def speed_of(run):
+    """Steps a second, after the first quarter of the run."""
+    rows = timing(run)
     (first, start), (last, end) = rows[len(rows) // 4], rows[-1]
     return (last - first) / (end - start)
 
 
-def peer(python, job, cores=1):
-    script = Path(__file__).with_name("peers.py")
-    output, seconds = pinned([python, script, json.dumps(job)], cores)
+def peer(python, job, cores=1, script="peers.py"):
+    output, seconds = pinned([python, Path(__file__).with_name(script), json.dumps(job)], cores)
     return json.loads(output.splitlines()[-1]), seconds
