@@ -12,6 +12,10 @@ from harness import CORES, SPEED_RUN, our_speed, peer, speed_of, valuerl
 SEEDS = 16
 
 
+def show(what, speed):
+    print(f"{what}: {speed:,.0f} steps a second", flush=True)
+
+
 def loop_speed(python, env, seeds, n_envs, settings):
     job = {"env": env, "seeds": seeds, "n_envs": n_envs, "settings": settings}
     return peer(python, job, len(CORES), "torch_loop.py")[0]
@@ -19,11 +23,13 @@ def loop_speed(python, env, seeds, n_envs, settings):
 
 def atari(python):
     settings = ATARI | {"steps": 8_000, "replay_size": 100_000}
-    ours = our_speed(GAME, settings | {"steps": 40_000}, len(CORES))
-    loop = loop_speed(python, GAME, 1, 32, settings)
-    job = {"measure": "speed", "library": "stable_baselines3", "env": GAME, "n_envs": 16}
-    library = peer(python, job | {"settings": settings | {"steps": 4_000}}, len(CORES))[0]
-    print(f"Atari: valuerl {ours:,.0f}, the loop {loop:,.0f}, Stable-Baselines3 {library:,.0f}")
+    show("Atari DQN", our_speed(GAME, settings | {"steps": 24_000}, len(CORES)))
+    show("Atari DQN, the loop", loop_speed(python, GAME, 1, 32, settings))
+
+
+def mutual(_):
+    settings = ATARI | {"algo": "mutual-ddqn", "steps": 16_000, "replay_size": 100_000}
+    show("Atari Mutual DDQN", our_speed(GAME, settings, len(CORES)))
 
 
 def seeds(python):
@@ -35,22 +41,20 @@ def seeds(python):
         file.write_text("".join(f"{name} = {json.dumps(x)}\n" for name, x in study.items()))
         valuerl("study", file, cores=len(CORES), cwd=scratch)
         ours = sum(map(speed_of, Path(scratch, "studies/seeds/runs").iterdir()))
-    loop = loop_speed(python, "CartPole-v1", SEEDS, 32, settings)
-    print(f"{SEEDS} seeds of CartPole, summed: valuerl {ours:,.0f}, the loop {loop:,.0f}")
+    show(f"{SEEDS} seeds of CartPole, summed", ours)
+    show("The same, the loop", loop_speed(python, "CartPole-v1", SEEDS, 32, settings))
 
 
 def small(_):
     """What `device = "auto"` rests on."""
     for hidden in ([128, 128], [256, 256]):
         settings = PAPER_A | {"hidden": hidden, "steps_per_update": 4, "steps": 12_000}
-        cpu, gpu = (
-            our_speed("LunarLander-v3", settings | {"device": device}, 2)
-            for device in ("cpu", "gpu")
-        )
-        print(f"LunarLander with {hidden}: on the CPU {cpu:,.0f}, on the GPU {gpu:,.0f}")
+        for device in ("cpu", "gpu"):
+            speed = our_speed("LunarLander-v3", settings | {"device": device}, 2)
+            show(f"LunarLander with {hidden} on the {device}", speed)
 
 
-PARTS = {part.__name__: part for part in (atari, seeds, small)}
+PARTS = {part.__name__: part for part in (atari, mutual, seeds, small)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.extend.core import subjaxprs
 from probes import Counter, trainer_for
 from pytest import approx
 
@@ -139,3 +140,19 @@ def test_a_round_of_learning_never_copies_the_replay(prioritized):
         inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, 0, 0, 0, 1)
         scratch = trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
     assert scratch < 10**6
+
+
+@pytest.mark.parametrize("algo", ["dqn", "rainbow", "qr-dqn", "discrete-sac", "mutual-ddqn"])
+def test_a_round_of_learning_has_no_write_that_a_gpu_would_make_row_by_row(algo):
+    def equations(program):
+        yield from program.eqns
+        for inner in subjaxprs(program):
+            yield from equations(inner)
+
+    with trainer_for(Counter, algo=algo) as trainer:
+        s, noise = trainer.agent.settings, trainer.agent.learning_noise_size(trainer.state.model)
+        rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
+        inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, noise, 0, 0, 1)
+        program = trainer._learn.trace(*inputs).jaxpr.jaxpr
+    writes = [e for e in equations(program) if e.primitive.name in ("scatter", "scatter-add")]
+    assert {write.params["unique_indices"] for write in writes} == {True}

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from valuerl.arrays import Array, Observation
-from valuerl.replay.samplers import Prioritized, Uniform
+from valuerl.replay.samplers import Prioritized, Uniform, put
 from valuerl.spaces.described import Spaces, Step
 
 
@@ -90,7 +90,7 @@ class Ring:
         time = replay.time + len(new.first)
         slots = self.slots(replay.time + jnp.arange(len(new.first)))
         expired = self.slots(time + jnp.arange(self.stack))
-        rows = jax.tree.map(lambda old, x: old.at[slots].set(x), replay.rows, new)
+        rows = jax.tree.map(lambda old, x: put(old, slots, x), replay.rows, new)
         return Replay(rows, time, replay.sampler.added(slots, ~new.first, expired))
 
     def gather(self, replay: Replay, slot: Int[Array, " batch"]) -> Batch:

@@ -11,6 +11,11 @@ from valuerl.arrays import Array
 FANOUT = 16
 
 
+def put(array: Array, distinct: Int[Array, "..."], values: Array) -> Array:
+    """If indices might repeat, a GPU writes the rows one by one to stay deterministic."""
+    return array.at[distinct].set(values, mode="drop", unique_indices=True)
+
+
 class Uniform(NamedTuple):
     """A queue of the slots that hold a transition, so that no draw is ever rejected."""
 
@@ -34,12 +39,12 @@ class Uniform(NamedTuple):
     ) -> "Uniform":
         num_envs, capacity = slots.shape[1], len(self.queue)
         place = self.head + real.ravel().cumsum(dtype=jnp.int32) - real.ravel()
-        queue = self.queue.at[jnp.where(real.ravel(), place % capacity, capacity)]
-        before = self.queued_before.at[slots[:, 0] // num_envs].set(place[::num_envs])
+        places = jnp.where(real.ravel(), place % capacity, capacity + np.arange(real.size))
+        before = put(self.queued_before, slots[:, 0] // num_envs, place[::num_envs])
         # Until the ring wraps, the time after the expired ones is unwritten, and reads 0.
         oldest = (expired[-1, 0] // num_envs + 1) % len(before)
         return Uniform(
-            queue.set(slots.ravel(), mode="drop"),
+            put(self.queue, places, slots.ravel()),
             before,
             self.head + real.sum(dtype=jnp.int32),
             before[oldest],
@@ -102,7 +107,9 @@ class Prioritized(NamedTuple):
     ) -> "Prioritized":
         levels, node, sums = [], slots, priorities
         for level in self.levels:
-            levels.append(level.at[node // FANOUT, node % FANOUT].set(sums))
+            # Nodes repeat. Unlike `set`, these two give one result in any order.
+            cell = node // FANOUT, node % FANOUT
+            levels.append(level.at[cell].min(0).at[cell].max(sums))
             node = node // FANOUT
             # Summed afresh and in a fixed order: the tree depends on its leaves alone.
             sums = levels[-1][node]
