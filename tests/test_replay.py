@@ -134,12 +134,15 @@ def test_training_samples_only_real_successions_even_from_a_reused_array():
 
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_a_round_of_learning_never_copies_the_replay(prioritized):
-    with trainer_for(Counter, prioritized=prioritized, replay_size=10**6, steps=10**6) as trainer:
-        s = trainer.agent.settings
-        rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
-        inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, 0, 0, 0, 1)
-        scratch = trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
-    assert scratch < 10**6
+    def scratch(size):
+        with trainer_for(Counter, prioritized=prioritized, replay_size=size, steps=size) as trainer:
+            s = trainer.agent.settings
+            rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
+            inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, 0, 0, 0, 1)
+            return trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+
+    # A GPU's products have a fixed workspace of 32 MiB, in which a small copy could hide.
+    assert scratch(2 * 10**7) - scratch(1_000) < 10**6
 
 
 @pytest.mark.parametrize("algo", ["dqn", "rainbow", "qr-dqn", "discrete-sac", "mutual-ddqn"])
