@@ -9,11 +9,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from probes import TINY, Faulty, log, outcome, train
+from probes import TINY, Faulty, log, outcome, train, trainer_for
 from pytest import approx
 
 import valuerl
 from valuerl.runs import storage
+from valuerl.runs.checkpoint import Checkpoints
 from valuerl.runs.folder import locked
 
 FAULTY = "probes:Faulty-v0"
@@ -169,6 +170,12 @@ def test_a_longer_run_keeps_its_schedules_and_can_drop_its_replay():
     refilled = resume("run", 3500)
     assert "replay was dropped" in refilled.result["notes"][0]
     assert longer.updates < refilled.updates < (refilled.steps - 100) // 4
+
+
+def test_an_empty_prioritized_replay_can_be_saved():
+    with trainer_for(FAULTY, prioritized=True) as trainer:
+        Checkpoints(Path("saved")).save(trainer, {}, {"kept": 1}, replay=True)
+        assert Checkpoints(Path("saved")).restore(trainer)[1]["kept"] == 1
 
 
 def test_runs_are_never_overwritten_or_written_twice():

@@ -140,7 +140,7 @@ def _priorities(trainer: Trainer) -> Arrays:
     sampler = trainer.replay.sampler
     if not isinstance(sampler, Prioritized):
         return {}
-    slots = trainer.ring.slots(np.array(_held_times(trainer)))
+    slots = trainer.ring.slots(np.array(_held_times(trainer), int))
     priorities = np.array(sampler.levels[0]).ravel()[slots]
     return {"priorities": priorities, "highest_priority": np.array(sampler.highest)}
 
