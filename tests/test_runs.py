@@ -215,3 +215,12 @@ def test_a_missing_gpu_is_refused_before_anything_is_written(monkeypatch):
     with pytest.raises(valuerl.UsageError, match="JAX finds none"):
         train("CartPole-v1", out="run", device="gpu")
     assert not Path("run").exists()
+
+
+def test_a_run_from_a_gpu_resumes_without_one(monkeypatch, cli):
+    monkeypatch.setattr(device, "has_accelerator", lambda: True)
+    run = train("CartPole-v1", out="run", device="gpu")
+    monkeypatch.setattr(device, "has_accelerator", lambda: False)
+    status, _, errors = cli("resume", "run", "--steps", 2 * run.steps)
+    assert status == 0 and "goes on with the CPU" in errors
+    assert valuerl.resume("run").steps >= 2 * run.steps

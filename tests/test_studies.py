@@ -17,7 +17,8 @@ from probes import TINY, outcome
 import valuerl
 from valuerl.studies.catalog import builtin_names
 from valuerl.studies.file import read_study
-from valuerl.studies.jobs import in_cohorts, plan_jobs
+from valuerl.studies.jobs import plan_jobs
+from valuerl.studies.sharing import Machine
 from valuerl.studies.work import is_done, work_together
 
 SMALL = TINY | {"envs": ["CartPole-v1"], "seeds": 1, "algo": "dqn"}
@@ -174,7 +175,12 @@ def test_seeds_trained_together_learn_as_they_do_alone():
     pytest.importorskip("gymnax")
     content = SMALL | {"seeds": 3, "simulator": "gymnax", "steps": 300, "eval_every": 0}
     jobs, _ = plan_jobs(read_study(content))
-    assert (in_cohorts(jobs, True), len(in_cohorts(jobs, False))) == ([jobs], 3)
+    two_fit = 10**9 + 2 * 3 * jobs[0].replay_bytes
+    assert [Machine(10**11, gpu, 1).groups(jobs) for gpu in (10**10, two_fit, 0)] == [
+        [jobs],
+        [jobs[:2], jobs[2:]],
+        [[job] for job in jobs],
+    ]
     # One member fails at once, and the others don't wait for it.
     Path("together", jobs[0].name, "in-the-way").mkdir(parents=True)
     failure, *others = work_together(jobs, Path("together"))
@@ -185,6 +191,16 @@ def test_seeds_trained_together_learn_as_they_do_alone():
         for runs, i in (("alone", 2), ("together", 2), ("together", 1))
     )
     assert together == pytest.approx(alone, abs=1e-4) != sibling
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "gpu_workers", "at_once"), [(0, 1, 15), (60e9, 1, 1), (60e9, 16, 7)]
+)
+def test_atari_runs_never_overfill_a_gpu(gpu_memory, gpu_workers, at_once):
+    content = {"envs": ["ALE/Seaquest-v5"], "seeds": 20, "preset": "mutual-paper"}
+    machine = Machine(128e9, int(gpu_memory), gpu_workers)
+    groups = machine.groups(plan_jobs(read_study(content))[0])
+    assert machine.holds(groups[:at_once]) and not machine.holds(groups[: at_once + 1])
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import gymnasium as gym
 from valuerl.envs.source import EnvLike
 from valuerl.errors import UsageError
 from valuerl.runs.checkpoint import Checkpoints
-from valuerl.runs.device import on_device
+from valuerl.runs.device import lacks_its_gpu, on_device
 from valuerl.runs.folder import PathLike, RunFolder, locked
 from valuerl.runs.logs import has_rows, log_files
 from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
@@ -66,6 +66,8 @@ def train(
         if callback and not plan.record.settings.eval_every:
             raise UsageError("The callback gets evaluations, and with eval_every 0 there are none.")
         stack.enter_context(on_device(plan.record, plan.replay_bytes))
+        if lacks_its_gpu(plan.record):
+            raise UsageError("device is gpu, and JAX finds none. Is the cuda extra installed?")
         s = plan.record.settings
         folder = RunFolder.create(out, f"{plan.record.env_name}-{s.algo}-seed{s.seed}")
         folder.check_unused()
@@ -137,6 +139,8 @@ def _runner(
     display.say(
         f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} steps in {folder.path}"
     )
+    if lacks_its_gpu(plan.record):
+        display.say("JAX finds no GPU, so this run goes on with the CPU.")
     stack.push(_pointing_to_resume(folder))
     return Runner(plan, folder, display, callback, stack)
 

@@ -30,16 +30,22 @@ def wants_gpu(record: Record) -> bool:
 def on_device(record: Record, replay_bytes: int) -> Iterator[None]:
     """Start JAX on the run's device, and refuse a replay that this can't hold."""
     start_jax(wide=has_large_images(record.spaces))
-    if record.settings.device == "gpu" and not has_accelerator():
-        raise UsageError("device is gpu, and JAX finds none. Is the cuda extra installed?")
     with on_cpu(not wants_gpu(record)):
-        device = jax.devices()[0]
-        if has_accelerator() and (stats := device.memory_stats()):
-            free, place = stats["bytes_limit"] - stats["bytes_in_use"], f"the {device.device_kind}"
+        if free := free_gpu_memory():
+            check_memory(replay_bytes, free, "the GPU")
         else:
-            free, place = free_memory(), "this machine"
-        check_memory(replay_bytes, free, place)
+            check_memory(replay_bytes, free_memory(), "this machine")
         yield
+
+
+def lacks_its_gpu(record: Record) -> bool:
+    return record.settings.device == "gpu" and not has_accelerator()
+
+
+def free_gpu_memory() -> int:
+    """What this process may still take. 0 without a GPU."""
+    stats = jax.devices()[0].memory_stats() if has_accelerator() else None
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats else 0
 
 
 def check_memory(replay_bytes: int, free: int, place: str) -> None:

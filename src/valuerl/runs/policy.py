@@ -12,6 +12,7 @@ from valuerl.agents.models import Architecture, Choice, Mask, Model, create_mode
 from valuerl.arrays import Array, Observation
 from valuerl.errors import UsageError
 from valuerl.networks.pytree import from_named, to_named
+from valuerl.runs.device import has_large_images
 from valuerl.runs.folder import PathLike, RunFolder
 from valuerl.runs.storage import read_arrays, reading, write_arrays
 from valuerl.runtime import start_jax
@@ -66,7 +67,7 @@ class Policy:
         self.spaces = model.architecture.spaces
         # A small network answers sooner in NumPy than a call into JAX returns.
         if self.spaces.has_images:
-            start_jax(wide=True)
+            start_jax(wide=has_large_images(self.spaces))
             self.model, functions = jax.device_put(model), _COMPILED
         else:
             self.model, functions = jax.tree.map(np.array, model), _ON_HOST

@@ -8,6 +8,7 @@ from jaxtyping import Float, Shaped
 
 from valuerl.arrays import Array
 from valuerl.imports import import_extra
+from valuerl.runs.device import has_large_images
 from valuerl.runs.policy import Policy
 from valuerl.runtime import start_jax
 from valuerl.spaces.actions import BoxActions
@@ -28,7 +29,7 @@ def input_names(spaces: Spaces) -> list[str]:
 def convert(policy: Policy) -> Any:
     """The policy as an `onnx.ModelProto`."""
     converter, spaces = import_extra("jax2onnx", "onnx"), policy.spaces
-    start_jax(wide=spaces.has_images)
+    start_jax(wide=has_large_images(spaces))
     inputs = [jax.ShapeDtypeStruct(("batch", *leaf.shape), leaf.dtype) for leaf in spaces.leaves]
     if (mask := spaces.blank_step().mask) is not None:
         inputs.append(jax.ShapeDtypeStruct(("batch", *mask.shape), mask.dtype))

@@ -32,7 +32,6 @@ NOT_IN_IDENTITY = {
     "device",
     "env_workers",
 }
-MOST_TOGETHER = 16
 PROCESS_BYTES = 1_000_000_000  # A worker, without its replay.
 
 
@@ -42,12 +41,16 @@ class Job:
     settings: dict[str, Any]
     name: str  # Of its folder.
     steps: int
-    memory: int
+    replay_bytes: int
     wants_gpu: bool
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
     modules: tuple[str, ...]  # The user's own, which it imports.
     cohort: str | None  # The same for seeds that could train together under `vmap`.
     spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
+
+    @property
+    def memory(self) -> int:
+        return self.replay_bytes + PROCESS_BYTES
 
 
 def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
@@ -77,7 +80,7 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
                 settings=settings | {"seed": seed},
                 name=name,
                 steps=s.steps,
-                memory=plan.replay_bytes + PROCESS_BYTES,
+                replay_bytes=plan.replay_bytes,
                 wants_gpu=wants_gpu(plan.record),
                 sweep=options,
                 modules=modules,
@@ -96,18 +99,6 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
             )
     # A study that is cut short then has some seeds of every variant.
     return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
-
-
-def in_cohorts(jobs: list[Job], together: bool) -> list[list[Job]]:
-    """The jobs that a worker does at once."""
-    groups: dict[str, list[Job]] = {}
-    for job in jobs:
-        groups.setdefault(job.cohort if together and job.cohort else job.name, []).append(job)
-    return [
-        group[start : start + MOST_TOGETHER]
-        for group in groups.values()
-        for start in range(0, len(group), MOST_TOGETHER)
-    ]
 
 
 def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, IgnoredSetting]]:

@@ -13,9 +13,10 @@ from pathlib import Path
 import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from valuerl.runs.device import check_memory
-from valuerl.runtime import free_memory, has_accelerator, usable_cores
-from valuerl.studies.jobs import Job, in_cohorts
+from valuerl.runs.device import check_memory, free_gpu_memory
+from valuerl.runtime import free_memory, start_jax, usable_cores
+from valuerl.studies.jobs import Job
+from valuerl.studies.sharing import Group, Machine
 from valuerl.studies.work import work_together
 
 Outcome = tuple[Job, str | None]
@@ -27,17 +28,14 @@ class Worker:
     """A process of its own for each, so that one that crashes takes no other job with it."""
 
     def __init__(self, core: int) -> None:
-        self._core = core
+        self.core = core
         self._executor: ProcessPoolExecutor | None = None
 
-    def submit(self, jobs: list[Job], runs: Path) -> Future[list[str | None]]:
+    def submit(self, jobs: Group, runs: Path, cores: list[int]) -> Future[list[str | None]]:
         self._executor = self._executor or ProcessPoolExecutor(
-            1,
-            initializer=_settle_in,
-            initargs=(self._core, os.getpid()),
-            env=ONE_THREAD,
+            1, initializer=_settle_in, initargs=(os.getpid(),), env=ONE_THREAD
         )
-        return self._executor.submit(work_together, jobs, runs)
+        return self._executor.submit(_work_on, cores, jobs, runs)
 
     def interrupt(self) -> None:
         for pid in list(self._executor._processes or ()) if self._executor else ():
@@ -50,10 +48,15 @@ class Worker:
         self._executor = None
 
 
-def _settle_in(core: int, driver: int) -> None:
+def _work_on(cores: list[int], jobs: Group, runs: Path) -> list[str | None]:
     if hasattr(os, "sched_setaffinity"):
         for thread in psutil.Process().threads():
-            os.sched_setaffinity(thread.id, {core})
+            with suppress(ProcessLookupError):  # One of the last job's, which has just ended.
+                os.sched_setaffinity(thread.id, cores)
+    return work_together(jobs, runs)
+
+
+def _settle_in(driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between runs. The driver says when to stop.
     threading.Thread(target=_exit_after, args=(driver,), daemon=True).start()
 
@@ -71,24 +74,30 @@ def run_locally(
     """Yield each job as it ends. `tick` gets the running ones, and may raise to stop them."""
     # loky renews a worker whose memory has grown, as compiled programs make it do. That is welcome.
     warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", module="loky")
-    cores, memory = usable_cores(), free_memory()
-    check_memory(max(job.memory for job in jobs), memory, "this machine")
-    waiting = in_cohorts(jobs, any(job.cohort for job in jobs) and has_accelerator())[::-1]
+    cores, machine = usable_cores(), Machine(free_memory(), _gpu_memory_for(jobs), workers or 1)
+    check_memory(max(job.memory for job in jobs), machine.memory, "this machine")
+    waiting = machine.groups(jobs)
     count = min(workers or len(cores), len(waiting))
     everyone = [Worker(cores[i % len(cores)]) for i in range(count)]
     idle = everyone[::-1]
-    running: dict[Future[list[str | None]], tuple[Worker, list[Job]]] = {}
+    running: dict[Future[list[str | None]], tuple[Worker, Group]] = {}
 
-    def busy() -> list[Job]:
-        return [job for _, group in running.values() for job in group]
+    def busy() -> list[Group]:
+        return [group for _, group in running.values()]
+
+    def can_start(group: Group) -> bool:
+        return not running or machine.holds([*busy(), group])
 
     try:
         while waiting or running:
-            while idle and waiting and (not running or _fit(busy() + waiting[-1], memory)):
-                worker, group = idle.pop(), waiting.pop()
-                running[worker.submit(group, runs)] = worker, group
+            while idle and (group := next(filter(can_start, waiting), None)):
+                worker = idle.pop()
+                waiting.remove(group)
+                # A GPU waits for the simulator, which then needs every core.
+                allowed = cores if machine.uses_gpu(group) else [worker.core]
+                running[worker.submit(group, runs, allowed)] = worker, group
             done, _ = wait(running, 0.25, FIRST_COMPLETED)
-            tick(busy())
+            tick([job for group in busy() for job in group])
             for future in done:
                 worker, group = running.pop(future)
                 idle.append(worker)
@@ -104,5 +113,8 @@ def run_locally(
             list(threads.map(Worker.close, everyone))
 
 
-def _fit(jobs: list[Job], memory: int) -> bool:
-    return sum(job.memory for job in jobs) <= 0.95 * memory
+def _gpu_memory_for(jobs: list[Job]) -> int:
+    if not any(job.wants_gpu or job.cohort for job in jobs):
+        return 0
+    start_jax(wide=True)  # Left to itself, JAX would take most of the GPU for this process.
+    return free_gpu_memory()
