@@ -34,7 +34,10 @@ def scores(study):
 
 
 def of(seeds, variant, column):
-    return seeds.loc[seeds.variant == variant, column].dropna().to_numpy()
+    values = seeds.loc[seeds.variant == variant, column]
+    if values.isna().any():
+        raise ValueError(f"A seed of {variant} has no {column}.")
+    return values.to_numpy()
 
 
 def difference(first, second):

@@ -11,6 +11,9 @@ SEED = ["env", "variant", "seed"]
 
 
 def collect(study):
+    scores = pd.read_csv(study / "scores.csv", index_col=SEED)
+    if (scores.status != "finished").any():
+        sys.exit(f"{study} has runs that did not finish. Run it again first.")
     out = Path(__file__).parent / study.name
     (out / "figures").mkdir(parents=True, exist_ok=True)
     for name in ("summary.csv", "comparisons.csv", "robustness.csv"):
@@ -22,7 +25,6 @@ def collect(study):
     episodes, training = (pd.read_csv(study / f"{name}.csv") for name in ("curves", "training"))
     curves = episodes.groupby([*SEED, "scheduled_step"], sort=False)[["return", "clipped_return"]]
     late = training[training.scheduled_step > training.scheduled_step.max() / 10]
-    scores = pd.read_csv(study / "scores.csv", index_col=SEED)
     scores = scores.drop(columns=["seconds_to_solve", "wall_seconds", "folder"])
     scores = scores.join(curves.mean().groupby(SEED).mean().add_suffix("_over_training"))
     scores = scores.join(late.groupby(SEED).greedy_share.mean())
