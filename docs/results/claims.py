@@ -155,7 +155,6 @@ TABLES = {
     "a2": a2,
     "a3": a3,
     "a4": a4,
-    "atari": lambda: paper_b("mutual-atari", "clipped_return"),
     "minatar": lambda: paper_b("mutual-minatar", "clipped_return"),
     "lander": lambda: paper_b("mutual-lander", "return"),
 }
