@@ -1,5 +1,6 @@
-"""Where a step's time goes in compare.py's one-core workloads. Run it under `taskset -c 0`."""
+"""Where a step's time goes in compare.py's one-core workloads."""
 
+import sys
 import time
 import timeit
 from collections import Counter
@@ -8,7 +9,7 @@ from contextlib import ExitStack
 import jax
 import numpy as np
 from compare import WORKLOADS
-from harness import SPEED_RUN
+from harness import CORES, SPEED_RUN, pinned
 
 from valuerl.runs.plan import plan_new
 from valuerl.runtime import start_jax
@@ -49,6 +50,9 @@ def product_microseconds():
 
 
 if __name__ == "__main__":
+    if len(CORES) > 1:  # NumPy has started its threads by now, so only a new process will do.
+        print(pinned([sys.executable, __file__])[0], end="")
+        sys.exit()
     start_jax()
     print("| Workload, in µs a step | Simulating | Learning | Acting and the rest |")
     print("|---|---|---|---|")
