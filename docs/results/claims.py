@@ -143,9 +143,8 @@ def paper_b(study, score):
     ]
     rows = []
     for text, column, first, claim, second in claims:
-        if {first, second} <= set(variants):
-            pairs = ((of(s, first, column), of(s, second, column)) for s in by_env.values())
-            rows.append(judged(text, [difference(*pair) for pair in pairs], claim))
+        pairs = ((of(s, first, column), of(s, second, column)) for s in by_env.values())
+        rows.append(judged(text, [difference(*pair) for pair in pairs], claim))
     rows += [judged(f"`{v}` overestimates", means(v, "q_bias"), "above") for v in variants]
     return f"{table(['', *by_env], figures)}\n{table(['The claim', *by_env], rows)}"
 
