@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from valuerl.errors import UsageError, unknown
+from valuerl.settings.environment import EnvKwargs
 
 
 def _number(value: Any) -> Any:
@@ -30,13 +31,6 @@ def _layers(value: Any) -> Any:
     if isinstance(value, str):
         return value.strip("[]() ").replace(",", " ").replace("x", " ").split()
     return [value] if isinstance(value, int) else value
-
-
-def _with_lists(value: Any) -> Any:
-    """Tuples become lists, as they do in the run's JSON."""
-    if isinstance(value, dict):
-        return {key: _with_lists(part) for key, part in value.items()}
-    return list(map(_with_lists, value)) if isinstance(value, tuple | list) else value
 
 
 Real = Annotated[float, BeforeValidator(_number)]
@@ -93,9 +87,7 @@ class Settings(BaseModel):
     simulator: Literal["gymnasium", "envpool", "gymnax"] = _setting(
         "gymnasium", "Environment", "Whose version of the environment to train on."
     )
-    env_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_with_lists)] = _setting(
-        {}, "Environment", "Passed to the environment."
-    )
+    env_kwargs: EnvKwargs = _setting({}, "Environment", "Passed to the environment.")
     num_envs: Size = _setting(1, "Environment", "Parallel environments.", le=4096)
     env_workers: Count = _setting(
         0, "Environment", "Processes that step the environments; 0 steps them here.", le=256
