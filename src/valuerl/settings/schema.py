@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from valuerl.errors import UsageError, unknown
-from valuerl.settings.environment import EnvKwargs
+from valuerl.settings.environment import EnvKwargs, Wrappers
 
 
 def _number(value: Any) -> Any:
@@ -88,6 +88,9 @@ class Settings(BaseModel):
         "gymnasium", "Environment", "Whose version of the environment to train on."
     )
     env_kwargs: EnvKwargs = _setting({}, "Environment", "Passed to the environment.")
+    wrappers: Wrappers = _setting(
+        [], "Environment", "Gymnasium wrappers, innermost first, each as my_module:Name."
+    )
     num_envs: Size = _setting(1, "Environment", "Parallel environments.", le=4096)
     env_workers: Count = _setting(
         0, "Environment", "Processes that step the environments; 0 steps them here.", le=256
