@@ -174,7 +174,7 @@ def test_a_longer_run_keeps_its_schedules_and_can_drop_its_replay():
 
 def test_an_empty_prioritized_replay_can_be_saved():
     with trainer_for(FAULTY, prioritized=True) as trainer:
-        Checkpoints(Path("saved")).save(trainer, {}, {"kept": 1}, replay=True)
+        Checkpoints(Path("saved")).save(trainer, {}, {}, {"kept": 1}, replay=True)
         assert Checkpoints(Path("saved")).restore(trainer)[1]["kept"] == 1
 
 

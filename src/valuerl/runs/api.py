@@ -91,30 +91,31 @@ def resume(
 ) -> Run:
     """Continue a run from its last checkpoint, to its budget or to `steps` in total.
 
+    `steps` may be less than the budget, down to the steps already taken.
     Give `env`, `eval_env` and `algo` again if the run can't rebuild them from their names.
     """
     folder = RunFolder.open(run)
     with ExitStack() as stack:
         stack.push(_closing_on_error(env, eval_env))
         stack.enter_context(locked(folder.path))
-        budget, result = folder.record().settings.steps, folder.result()
+        record, result = folder.record(), folder.sound_result()
         if result and steps is None:
             return _finished(folder)
         plan = plan_stored(folder, steps, env, eval_env, algo)
-        total = plan.record.settings.steps
-        if total < (least := min(budget, result["steps"]) if result else budget):
-            raise UsageError(f"steps is the run's total, and can't fall below its {least:,}.")
-        if result and total <= result["steps"]:
+        s, budget = plan.record.settings, record.settings.steps
+        taken = result["steps"] if result else _saved_steps(folder)
+        # A run ends with a whole round, so it may pass its budget by that much.
+        if s.steps < budget and s.steps <= taken - s.round_length * s.num_envs:
+            raise UsageError(f"steps is the run's total, and can't fall below its {taken:,}.")
+        if result and s.steps <= taken:
             return _finished(folder)
-        if result and not Checkpoints(folder.checkpoint_folder).state_file.exists():
-            raise UsageError(f"{folder.path} has lost its checkpoint, so it can't go on.")
+        if has_lost_its_checkpoint(folder):
+            raise UsageError(
+                f"{folder.path} has no checkpoint to go on from, and a fresh start would replace "
+                "its policy and its logs. Train again in another folder."
+            )
         stack.enter_context(on_device(plan.record, plan.replay_bytes))
-        runner = _runner(plan, folder, progress, callback, stack)
-        if result:
-            runner.lift_early_stop()
-        folder.result_file.unlink(missing_ok=True)
-        folder.write_record(plan.record)
-        runner.run()
+        _runner(plan, folder, progress, callback, stack).run(lift_early_stop=bool(result))
     return _finished(folder)
 
 
@@ -125,6 +126,16 @@ def drop_replay(run: PathLike) -> None:
         if not folder.result():
             raise UsageError(f"{folder.path} has not finished, and still needs its replay.")
         Checkpoints(folder.checkpoint_folder).drop_replay()
+
+
+def has_lost_its_checkpoint(folder: RunFolder) -> bool:
+    trained = folder.policy_file.exists() or folder.result_file.exists()
+    return trained and not Checkpoints(folder.checkpoint_folder).state_file.exists()
+
+
+def _saved_steps(folder: RunFolder) -> int:
+    checkpoints = Checkpoints(folder.checkpoint_folder)
+    return checkpoints.steps() if checkpoints.state_file.exists() else 0
 
 
 def _runner(
@@ -151,6 +162,8 @@ def _pointing_to_resume(folder: RunFolder) -> Any:
         if error and saved and not isinstance(error, UsageError):
             command = shlex.join(["valuerl", "resume", str(folder.path)])
             error.add_note(f"To go on from the last good checkpoint: {command}")
+            if isinstance(error, KeyboardInterrupt):
+                error.add_note(f"(or add --steps {_saved_steps(folder)} to finish there)")
 
     return add_note
 

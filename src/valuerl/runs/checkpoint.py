@@ -13,12 +13,13 @@ import numpy as np
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.replay.ring import Replay, Rows
 from valuerl.replay.samplers import Prioritized
-from valuerl.runs.storage import read_arrays, reading, write_arrays, writing
+from valuerl.runs.storage import clear_drafts, read_arrays, reading, write_arrays, writing
 from valuerl.runtime import has_accelerator
 from valuerl.training.tally import Totals
 from valuerl.training.trainer import Clock, Trainer
 
 SEGMENT_BYTES = 16 * 2**20  # Saving and restoring hold about one segment beside the replay.
+SEGMENT_FILES = f"replay-{'[0-9]' * 10}-{'[0-9]' * 10}.safetensors"
 Arrays = dict[str, np.ndarray]
 
 
@@ -28,8 +29,15 @@ class Checkpoints:
         self.state_file = folder / "state.safetensors"
         self._segments: list[list[int]] = []  # The first time of each, and one past its last.
 
-    def save(self, trainer: Trainer, arrays: Arrays, facts: dict[str, Any], replay: bool) -> None:
-        """Save the trainer, and the caller's own arrays and facts."""
+    def save(
+        self,
+        trainer: Trainer,
+        episodes: Arrays,
+        arrays: Arrays,
+        facts: dict[str, Any],
+        replay: bool,
+    ) -> None:
+        """Save the trainer, its collector's snapshot if any, and the caller's arrays and facts."""
         trainer.settle()
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
@@ -38,7 +46,7 @@ class Checkpoints:
             **arrays,
             **to_named(trainer.state, "agent."),
             **to_named(trainer.older_model, "older_model."),
-            **{f"envs.{name}": x for name, x in trainer.collector.snapshot().items()},
+            **{f"envs.{name}": x for name, x in episodes.items()},
             **(_priorities(trainer) if replay else {}),
             "running": trainer.running,
         }
@@ -58,7 +66,13 @@ class Checkpoints:
         if self._segments:
             self._restore_rows(trainer, arrays)
             envs = {n.removeprefix("envs."): x for n, x in arrays.items() if n.startswith("envs.")}
-            if cut := trainer.collector.restore(envs, clock.rounds):
+            if not envs:
+                trainer.collector.restart(clock.rounds)
+                notes.append(
+                    "An error cut the episodes under way. They count as truncated, and new ones "
+                    "begin."
+                )
+            elif cut := trainer.collector.restore(envs, clock.rounds):
                 notes.append(
                     f"{cut} episodes could not be repeated from their seed. They count as "
                     "truncated, and new ones begin."
@@ -73,6 +87,10 @@ class Checkpoints:
             )
         return arrays, facts, notes
 
+    def steps(self) -> int:
+        with reading(self.state_file):
+            return read_arrays(self.state_file)[1]["clock"]["steps"]
+
     def amend(self, **changes: Any) -> None:
         """Change some of the stored facts, and nothing else."""
         arrays, facts = read_arrays(self.state_file)
@@ -84,9 +102,11 @@ class Checkpoints:
     def _commit(self, arrays: Arrays, facts: dict[str, Any]) -> None:
         write_arrays(self.state_file, arrays, facts)
         self._segments = facts["segments"]
-        needed = {self.state_file, *(self._segment_file(*segment) for segment in self._segments)}
-        for path in {*self._folder.glob("replay-*"), *self._folder.glob(".*")} - needed:
-            path.unlink()
+        needed = {self._segment_file(*segment) for segment in self._segments}
+        with writing(self._folder):
+            for path in {*self._folder.glob(SEGMENT_FILES)} - needed:
+                path.unlink()
+            clear_drafts(self._folder)
 
     def _segment_file(self, start: int, stop: int) -> Path:
         return self._folder / f"replay-{start:010d}-{stop:010d}.safetensors"

@@ -4,10 +4,9 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from valuerl.errors import UsageError
-from valuerl.runs.storage import FORMAT, check_format, read_json, reading, write_json
+from valuerl.runs.storage import FORMAT, check_format, new_folder, read_json, reading, write_json
 from valuerl.settings.resolve import Resolved
 from valuerl.spaces.described import Spaces
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"
+RESULT_KEYS = {"steps", "updates", "wall_seconds", "final"}
 PACKAGES = (
     "valuerl",
     "jax",
@@ -67,9 +67,7 @@ class RunFolder:
             if out is not None:
                 Path(out).expanduser().mkdir(parents=True, exist_ok=True)
                 return RunFolder(Path(out).expanduser())
-            paths = (Path("runs", slug(name) + (f"-{n}" if n > 1 else "")) for n in count(1))
-            Path("runs").mkdir(exist_ok=True)
-            return RunFolder(next(filter(_claim, paths)))
+            return RunFolder(new_folder(Path("runs", slug(name))))
         except OSError as error:
             raise UsageError(f"Can't make the folder {error.filename}: {error.strerror}.") from None
 
@@ -110,7 +108,18 @@ class RunFolder:
         write_json(self.record_file, content)
 
     def result(self) -> dict[str, Any] | None:
-        return read_json(self.result_file) if self.result_file.exists() else None
+        if not self.result_file.exists():
+            return None
+        result = read_json(self.result_file)
+        if missing := RESULT_KEYS - result.keys():
+            raise UsageError(f"{self.result_file} is damaged: it has no {min(missing)}.")
+        return result
+
+    def sound_result(self) -> dict[str, Any] | None:
+        """None for a damaged result too, which finishing the run again will mend."""
+        with suppress(UsageError):
+            return self.result()
+        return None
 
 
 @contextmanager
@@ -138,11 +147,3 @@ def package_versions() -> dict[str, str]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
     versions = {name: package.version for name, package in found.items() if package}
     return {"python": platform.python_version(), **versions}
-
-
-def _claim(path: Path) -> bool:
-    try:
-        path.mkdir()
-    except FileExistsError:
-        return False
-    return True

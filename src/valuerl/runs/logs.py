@@ -32,37 +32,39 @@ def has_rows(folder: Path, name: str) -> bool:
 
 
 class Logs:
-    """Opens the logs cut back to the sizes that a checkpoint recorded, so no row comes twice."""
+    """The logs from the sizes that a checkpoint recorded. Flushing cuts off what lies beyond."""
 
     def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
         self._paths = log_files(folder)
         self._waiting = {name: io.StringIO() for name in COLUMNS}
+        self._sizes = {name: sizes.get(name, 0) for name in COLUMNS}
         for name, path in self._paths.items():
-            if sizes.get(name, 0) > (path.stat().st_size if path.exists() else 0):
+            if self._sizes[name] > (path.stat().st_size if path.exists() else 0):
                 raise UsageError(f"{path} is damaged: it is shorter than at the last checkpoint.")
-        for name, path in self._paths.items():
-            with writing(path), path.open("ab") as file:
-                file.truncate(sizes.get(name, 0))
-            if not sizes.get(name):
+            if not self._sizes[name]:
                 self.add(name, [COLUMNS[name].split()])
 
     def add(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
         csv.writer(self._waiting[name], lineterminator="\n").writerows(map(_cells, rows))
 
     def flush(self, *, durable: bool = False) -> None:
+        """If the disk refuses, the rows keep waiting, and the next try leaves no gap or repeat."""
         for name, path in self._paths.items():
-            text, self._waiting[name] = self._waiting[name].getvalue(), io.StringIO()
+            text = self._waiting[name].getvalue().encode()
             if text or durable:
                 with writing(path), path.open("ab") as file:
-                    file.write(text.encode())
+                    file.truncate(self._sizes[name])
+                    file.write(text)
                     file.flush()
                     if durable:
                         os.fsync(file.fileno())
+                self._waiting[name] = io.StringIO()
+                self._sizes[name] += len(text)
 
     def sizes(self) -> dict[str, int]:
         """Make all rows so far durable, and return where each log ends."""
         self.flush(durable=True)
-        return {name: path.stat().st_size for name, path in self._paths.items()}
+        return dict(self._sizes)
 
 
 def _cells(row: Sequence[Any]) -> list[Any]:

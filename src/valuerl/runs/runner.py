@@ -1,10 +1,15 @@
-"""A run from start to finish: rounds, and the logs, evaluations and checkpoints between them."""
+"""A run from start to finish: rounds, and the logs, evaluations and checkpoints between them.
+
+Any error saves the last good state, and only more learning replaces it. The policy's file is
+written just after a checkpoint that holds it, so that a resume never takes a policy back.
+"""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from valuerl.agents.models import Model
@@ -14,15 +19,15 @@ from valuerl.runs.checkpoint import Checkpoints
 from valuerl.runs.evaluation import Evaluation
 from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
 from valuerl.runs.folder import RunFolder
-from valuerl.runs.interrupts import Interrupted, deferred_interrupts
-from valuerl.runs.logs import COLUMNS, Logs
+from valuerl.runs.interrupts import Aborted, deferred_interrupts
+from valuerl.runs.logs import COLUMNS, Logs, has_rows, log_files
 from valuerl.runs.plan import Plan
 from valuerl.runs.policy import Policy
 from valuerl.runs.progress import Display
-from valuerl.runs.storage import write_json
+from valuerl.runs.salvage import WatchedTrainer
+from valuerl.runs.storage import set_aside, write_json, writing
 from valuerl.seeds import Stream
 from valuerl.training.tally import Totals
-from valuerl.training.trainer import Trainer
 
 Callback = Callable[[Evaluation], bool | None]
 
@@ -54,7 +59,7 @@ class Runner:
         self._plan, self._folder, self._display, self._callback = plan, folder, display, callback
         self._settings = s = plan.record.settings
         self._poll = stack.enter_context(deferred_interrupts())
-        self._trainer = Trainer(plan.agent, plan.source, stack)
+        self._trainer = WatchedTrainer(plan.agent, plan.source, stack)
         self._checkpoints = Checkpoints(folder.checkpoint_folder)
         self._history, self._status = History(), ""
         self._kept: Model | None = None
@@ -67,53 +72,99 @@ class Runner:
             self._evaluator = Evaluator(
                 stack.enter_context(closing(pool)), source.protocol, self._poll
             )
-        log_sizes = self._restore() if self._checkpoints.state_file.exists() else {}
-        # Nothing on disk has changed up to here.
-        self._logs = Logs(folder.path, log_sizes)
+        self._resume_notes: list[str] = []
+        resuming = self._checkpoints.state_file.exists()
+        self._logs = Logs(folder.path, self._restore() if resuming else {})
+        self._saved, self._saved_at = self._place() if resuming else None, time.monotonic()
         self._board: Any = None
-        if s.tensorboard:
-            writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
-            board = writer(str(folder.path / "tensorboard"), purge_step=self.steps + 1)
-            self._board = stack.enter_context(board)
+        self._stack = stack
 
     @property
     def steps(self) -> int:
         return self._trainer.clock.steps
 
-    def lift_early_stop(self) -> None:
-        if self._history.stopped_early:
-            self._history.stopped_early = False
-            self._checkpoints.amend(history=asdict(self._history))
-
-    def run(self) -> None:
-        s, history = self._settings, self._history
-        if self._kept is not None:
-            self._policy().save(self._folder.policy_file)
-        saved_at = time.monotonic()
+    def run(self, lift_early_stop: bool = False) -> None:
+        """Nothing on disk changes before this."""
+        self._poll()
+        self._open(lift_early_stop)
         try:
-            while True:
-                if self._is_due(history.logged_step, s.log_every):
-                    self._log()
-                if (
-                    self._evaluator
-                    and s.eval_every
-                    and self._is_due(history.evaluated_step, s.eval_every)
-                ):
-                    self._evaluate(self._evaluator)
-                if self._is_over():
-                    self._finish()
-                    break
-                self._poll()
-                self._logs.add("episodes", self._trainer.round())
-                self._display.update(self.steps, s.steps, self._status)
-                if time.monotonic() - saved_at >= s.checkpoint_seconds:
-                    self._save()
-                    saved_at = time.monotonic()
-        except Interrupted:
-            if self.steps:
-                self._save()
+            self._train()
+            self._finish()
+        except Aborted:
+            raise
+        except BaseException as error:
+            try:
+                self._salvage(error)
+            except Exception as failure:
+                error.add_note(f"Saving the run failed too: {failure}")
             raise
         self._poll()  # A signal that came while the run finished still stops its caller.
+
+    def _open(self, lift_early_stop: bool) -> None:
+        folder, history = self._folder, self._history
+        if self._saved is None and has_rows(folder.path, "training"):
+            logs = filter(Path.exists, log_files(folder.path).values())
+            aside = set_aside(logs, folder.path / "earlier-logs")
+            self._note(
+                "The run was killed before its first checkpoint, and began again. Its earlier "
+                f"logs are in {aside.name}."
+            )
+        with writing(folder.result_file):
+            folder.result_file.unlink(missing_ok=True)
+        if lift_early_stop and history.stopped_early:
+            history.stopped_early = False
+            self._checkpoints.amend(history=asdict(history))
+        folder.write_record(self._plan.record)
+        self._logs.sizes()
+        if self._kept is not None:
+            self._policy().save(folder.policy_file)
+        for note in [] if self._is_over() else self._resume_notes:
+            self._note(f"Resumed at step {self.steps:,}. {note}")
+        if self._settings.tensorboard:
+            writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
+            board = writer(str(folder.path / "tensorboard"), purge_step=self.steps + 1)
+            self._board = self._stack.enter_context(board)
+
+    def _train(self) -> None:
+        s, history, evaluator = self._settings, self._history, self._evaluator
+        while True:
+            if self._is_due(history.logged_step, s.log_every):
+                self._log()
+            if evaluator and s.eval_every and self._is_due(history.evaluated_step, s.eval_every):
+                self._evaluate(evaluator)
+            if self._is_over():
+                return
+            self._poll()
+            self._logs.add("episodes", self._trainer.round())
+            self._display.update(self.steps, s.steps, self._status)
+            if time.monotonic() - self._saved_at >= s.checkpoint_seconds:
+                self._save()
+
+    def _salvage(self, error: BaseException) -> None:
+        """Save what an error or a signal has left."""
+        trainer, folder = self._trainer, self._folder
+        with suppress(Exception):  # `is_whole` tells of it.
+            trainer.settle()
+        if not trainer.is_whole:
+            # Weights on the brink of diverging are no gain on a checkpoint's, but beat having none.
+            if trainer.has_learned and not folder.policy_file.exists():
+                Policy(trainer.older_model, self._plan.conditions).save(folder.policy_file)
+        elif self._place() != self._saved and self._is_worth_saving(error):
+            self._save()
+
+    def _is_worth_saving(self, error: BaseException) -> bool:
+        """An error in the first steps is a false start, which leaves its folder free."""
+        stopped = isinstance(error, KeyboardInterrupt)
+        begun = self._saved or self._trainer.clock.updates or self._history.logged_step
+        return bool(self.steps and (stopped or begun))
+
+    def _place(self) -> tuple[int, int, int]:
+        """How far the run has come. Two checkpoints of one place are the same."""
+        return self._trainer.clock.rounds, self._history.logged_step, self._history.evaluated_step
+
+    def _note(self, note: str) -> None:
+        self._history.notes.append(note)
+        self._display.say(note)
 
     def _is_over(self) -> bool:
         return self.steps >= self._settings.steps or self._history.stopped_early
@@ -151,8 +202,8 @@ class Runner:
         scheduled = self._scheduled(self._settings.log_every)
         self._logs.add("training", [(self.steps, scheduled, clock.updates, t.episodes, *means)])
         self._logs.add("timing", [(self.steps, round(self._seconds(), 3))])
-        self._logs.flush()
         self._history.logged_step = self.steps
+        self._logs.flush()
         self._plot("training", dict(zip(COLUMNS["training"].split()[4:], means, strict=True)))
         if t.episodes and not self._settings.eval_every:
             self._status = f"training return {means[0]:,.4g}"
@@ -166,18 +217,19 @@ class Runner:
         history.evaluated_step = self.steps
         self._logs.add("evaluations", [(self.steps, scheduled, member, *r) for r in result.rows()])
         self._logs.add("timing", [(self.steps, round(self._seconds(), 3))])
-        self._logs.flush()
+        history.stopped_early = s.stop_score is not None and score >= s.stop_score
         if s.keep == "last" or history.policy_score is None or score >= history.policy_score:
             self._keep(policy, member, score)
+            self._save(replay=s.keep_replay or not self._is_over())
+        self._logs.flush()
         self._status = f"score {score:,.4g}"
         self._plot("evaluation", {"return": score, "q_bias": result.q_bias})
-        stop = self._callback and self._callback(replace(result, step=self.steps))
-        history.stopped_early = bool(stop) or (s.stop_score is not None and score >= s.stop_score)
+        if self._callback and self._callback(replace(result, step=self.steps)):
+            history.stopped_early = True
 
     def _keep(self, policy: Policy, member: int, score: float | None) -> None:
         history, self._kept = self._history, policy.model
         history.policy_step, history.policy_member, history.policy_score = self.steps, member, score
-        policy.save(self._folder.policy_file)
 
     def _finish(self) -> None:
         s, history, evaluator = self._settings, self._history, self._evaluator
@@ -188,10 +240,10 @@ class Runner:
             if evaluator:
                 member, policy = evaluator.best_member(policy, s.eval_episodes, s.seed)
             self._keep(policy, member, None)
+        self._save(replay=s.keep_replay)  # The final episodes may fail, or never end.
         final = None
         if evaluator and s.final_episodes:
             final = evaluator.evaluate(self._policy(), s.final_episodes, s.seed, Stream.FINAL)
-        self._save(replay=s.keep_replay)
         # After the checkpoint, so that a longer run starts this log afresh.
         self._logs.add("final", final.rows() if final else [])
         self._logs.sizes()
@@ -218,19 +270,17 @@ class Runner:
         self._trainer.settle()
         history = asdict(replace(self._history, seconds=self._seconds()))
         facts = {"history": history, "log_sizes": self._logs.sizes()}
-        self._checkpoints.save(self._trainer, to_named(self._kept, "kept."), facts, replay)
-        if self._kept is None:
-            self._policy().save(self._folder.policy_file)
+        episodes, kept = self._trainer.episodes_under_way(), to_named(self._kept, "kept.")
+        self._checkpoints.save(self._trainer, episodes, kept, facts, replay)
+        self._policy().save(self._folder.policy_file)
+        self._saved, self._saved_at = self._place(), time.monotonic()
 
     def _restore(self) -> dict[str, int]:
-        arrays, facts, notes = self._checkpoints.restore(self._trainer)
+        arrays, facts, self._resume_notes = self._checkpoints.restore(self._trainer)
         self._history = History(**facts["history"])
         model = self._trainer.state.model
         if self._history.policy_score is not None:
             self._kept = from_named(model if model.actor else model.member(0), arrays, "kept.")
-        for note in notes:
-            self._history.notes.append(f"Resumed at step {self.steps:,}. {note}")
-            self._display.say(self._history.notes[-1])
         return facts["log_sizes"]
 
     def _plot(self, group: str, values: dict[str, float | None]) -> None:

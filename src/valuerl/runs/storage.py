@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from valuerl.errors import RunError, UsageError
+from valuerl.runs.interrupts import unwinding_on_sigterm
 
 FORMAT = 1
+PARTIAL = ".partial-"
 
 
 @contextmanager
@@ -42,17 +46,57 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A hidden folder in `folder`, for this writer alone. Only SIGKILL can leave it behind."""
+    with unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as drafts:
+        yield Path(drafts)
+
+
+def clear_drafts(folder: Path) -> None:
+    """Remove what killed writers left. The caller must be the only one who writes this folder."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def publish(draft: Path, path: Path) -> None:
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Write to the yielded path. It takes the place of `path` only once it is whole on disk."""
-    partial = path.with_name(f".partial-{path.name}")
+    with writing(path), drafting(path.parent) as drafts:
+        yield drafts / path.name
+        publish(drafts / path.name, path)
+
+
+def set_aside(paths: Iterable[Path], folder: Path) -> Path:
+    """Move what must make way into the first free one of `folder`, `folder`-2, ..."""
+    with writing(folder):
+        folder = new_folder(folder)
+        for path in paths:
+            path.rename(folder / path.name)
+    return folder
+
+
+def new_folder(path: Path) -> Path:
+    """Make the first free one of `path`, `path`-2, ... No two processes get the same."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    candidates = (path.with_name(path.name + (f"-{n}" if n > 1 else "")) for n in count(1))
+    return next(filter(_claim, candidates))
+
+
+def _claim(path: Path) -> bool:
     try:
-        with writing(path):
-            yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True
 
 
 @contextmanager
