@@ -186,3 +186,29 @@ def test_the_example_plays_a_stored_policy_without_valuerl(tmp_path):
     script.write_bytes(EXAMPLE.read_bytes())
     output = subprocess.check_output([sys.executable, script, path, "--episodes", "1"], text=True)
     assert output.strip() == f"Mean return over 1 episodes: {score:.1f}"
+
+
+def with_spaces(policy, **changes):
+    architecture = replace(policy.model.architecture, spaces=replace(policy.spaces, **changes))
+    return Policy(replace(policy.model, architecture=architecture), Conditions())
+
+
+def test_origins_are_subtracted_in_64_bits(tmp_path):
+    dtypes = {np.float64: 1.8e9, np.int64: 18 * 10**17 + 1, np.uint64: 18 * 10**17 + 1}
+    plain = policy_for(Tuple([Box(0, 1, (1,), dtype) for dtype in dtypes]), Discrete(2))
+    pairs = zip(plain.spaces.leaves, dtypes.values(), strict=True)
+    policy = with_spaces(plain, leaves=tuple(replace(leaf, origin=(x,)) for leaf, x in pairs))
+    session = onnxruntime.InferenceSession(export(policy, tmp_path / "policy.onnx"))
+    feed = {
+        f"observation.{i}": np.array([[origin - 3]], dtype)
+        for i, (dtype, origin) in enumerate(dtypes.items())
+    }
+    np.testing.assert_allclose(session.run(None, feed)[1][0], plain.q_values([[-3]] * 3), atol=1e-5)
+
+
+def test_a_mask_in_the_observation_needs_no_input_of_its_own(tmp_path):
+    policy = policy_for(Dict(action_mask=MultiBinary(3), x=VECTOR), Discrete(3), masked=True)
+    policy = with_spaces(with_outputs(policy, [1, 100, 2]), mask_in_observation=True)
+    session = onnxruntime.InferenceSession(export(policy, tmp_path / "policy.onnx"))
+    feed = {"observation.action_mask": np.int8([[1, 0, 1]]), "observation.x": np.ones((1, 5), "f")}
+    assert session.run(None, feed)[0].tolist() == [2]

@@ -34,8 +34,17 @@ def import_user_module(name: str) -> ModuleType:
 def check_stored_reference(reference: str, run: Path, option: str) -> None:
     """Refuse a `module:Name` read from a run, unless the module is plainly the user's own."""
     module, colon, _ = reference.partition(":")
-    if not colon or module in sys.modules:
-        return
+    if colon and module not in sys.modules and not is_users_module(module, run):
+        raise UsageError(
+            f"This run names the module {module!r}, which is not in the working folder or on "
+            f"PYTHONPATH, outside the run. If you trust it, name it again: --{option} {reference}"
+        )
+
+
+def is_users_module(module: str, run: Path) -> bool:
+    """Whether it is the script, or lies in the working folder or on PYTHONPATH outside the run."""
+    if module == "__main__":
+        return True
     folders = [Path.cwd(), *map(Path, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))]
     search = [str(folder) for folder in folders]
     invalidate_caches()
@@ -45,14 +54,8 @@ def check_stored_reference(reference: str, run: Path, option: str) -> None:
         search = [str(Path(folder, part)) for folder in search if Path(folder, part).is_dir()]
         places = [spec.origin] if spec and spec.origin else search
         if spec is None or any(Path(p).resolve().is_relative_to(run.resolve()) for p in places):
-            break
-    else:
-        if spec and spec.origin:
-            return
-    raise UsageError(
-        f"This run names the module {module!r}, which is not in the working folder or on "
-        f"PYTHONPATH, outside the run. If you trust it, name it again: --{option} {reference}"
-    )
+            return False
+    return bool(spec and spec.origin)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -3,17 +3,52 @@
 import argparse
 import ast
 import json
+import re
+import tomllib
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from valuerl.errors import UsageError, unknown
+from valuerl.settings.environment import plain
 from valuerl.settings.recipes import ALGORITHMS
 from valuerl.settings.schema import Settings
+
+_TRUTH = r"(?i)true|false|yes|no|on|off|[tfyn01]"
+_KEYWORD = r"(?s)\w+=.*|\s*[\[{].*"
+# What the words of an option look like, where it takes any number of them.
+_WORDS = {
+    "hidden": r"[\d\s,x()\[\]_]*",
+    "noise_indices": r"\d+",
+    "env_kwargs": _KEYWORD,
+    "wrappers": _KEYWORD + r"|[\w.]+:[\w.]+",
+}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        try:
+            return super().parse_known_args(args, namespace)
+        except UsageError:
+            # In `--dueling CartPole-v1`, argparse gives the target to the option before it.
+            swallowed = list(self._swallowed(args or []))
+            if len(swallowed) != 1:
+                raise
+        words = list(args)
+        return super().parse_known_args([words.pop(swallowed[0]), *words], namespace)
+
+    def _swallowed(self, words: list[str]) -> Iterator[int]:
+        """The places of words that an option would take, though they don't look like its own."""
+        pattern = None
+        for place, word in enumerate(words):
+            if word.startswith("-"):
+                action = self._option_string_actions.get(word)
+                pattern = action and (_TRUTH if action.nargs == "?" else _WORDS.get(action.dest))
+            elif pattern and not re.fullmatch(pattern, word):
+                yield place
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -49,7 +84,7 @@ def add_settings(parser: Parser, common: Any) -> None:
         if field.annotation is bool:
             flags.append(f"--no-{flag[2:]}")
             options |= {"action": Switch, "nargs": "?"}
-        elif name in ("hidden", "env_kwargs"):
+        elif name in _WORDS:
             options |= {"nargs": "+", "action": "extend"}
         elif name == "algo":
             text = f"auto (the default), {', '.join(ALGORITHMS)}, or my_module:MyRule."
@@ -61,6 +96,7 @@ def given_settings(arguments: argparse.Namespace, others: list[str]) -> dict[str
     given = {name: getattr(arguments, name) for name in Settings.model_fields}
     given["hidden"] = given["hidden"] and " ".join(given["hidden"])
     given["env_kwargs"] = parse_env_kwargs(given["env_kwargs"])
+    given["wrappers"] = parse_wrappers(given["wrappers"])
     words = [part for word in others for part in word.split("=", word.startswith("--"))]
     while words:
         flag = words.pop(0)
@@ -91,16 +127,41 @@ def parse_env_kwargs(words: list[str] | None) -> dict[str, Any] | None:
     return kwargs
 
 
+def parse_wrappers(words: list[str] | None) -> list[Any] | None:
+    """From module:Name words, each followed by its KEY=VALUE words, or as in JSON or TOML."""
+    if words is None:
+        return None
+    wrappers: list[Any] = []
+    keywords: dict[str, Any] | None = None  # Of the last wrapper that was named.
+    for word in words:
+        if word.lstrip().startswith(("[", "{")):
+            parsed, keywords = _json_or_text(word), None
+            wrappers += parsed if isinstance(parsed, list) else [parsed]
+        elif "=" not in word:
+            wrappers.append({word: (keywords := {})})
+        elif keywords is None:
+            raise UsageError(f"In --wrappers, {word!r} must follow its wrapper's module:Name.")
+        else:
+            key, _, value = word.partition("=")
+            keywords[key] = _json_or_text(value)
+    return wrappers
+
+
 def _json_or_text(text: str) -> Any:
     # Python's spellings count too: the text "False" would be true.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError):
-            return json.loads(json.dumps(parse(text), default=str))
+    for parse in (json.loads, ast.literal_eval, _toml_table):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return plain(parse(text))
     return text
+
+
+def _toml_table(text: str) -> Any:
+    return tomllib.loads(f"value = {text}")["value"] if text.startswith(("[", "{")) else text
 
 
 def _metavar(name: str, annotation: Any) -> Any:
     named = {"algo": "NAME", "env_kwargs": "KEY=VALUE", "hidden": "WIDTH", "alpha": "X|auto"}
+    named["wrappers"] = "MODULE:NAME|KEY=VALUE"
     kinds = [annotation, *get_args(annotation)]
     choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
     number = "N" if annotation is int or name == "target_period" else "X"

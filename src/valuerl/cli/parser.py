@@ -38,6 +38,9 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     add_settings(train, common)
 
+    def add_wrappers(sub: Parser, text: str = "The wrappers, in place of the run's own.") -> None:
+        sub.add_argument("--wrappers", nargs="+", action="extend", metavar="MODULE:NAME", help=text)
+
     run = "RUN", "A run's folder."
     resume = command("resume", "Continue a run, or make it longer.", *run)
     resume.add_argument(
@@ -45,12 +48,14 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     resume.add_argument("--env", help="The run's environment, if it lies in a module elsewhere.")
     resume.add_argument("--algo", help="The run's rule, if it lies in a module elsewhere.")
+    add_wrappers(resume, "The run's wrappers, if they lie in a module elsewhere.")
 
     evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *run)
     evaluate.add_argument("--episodes", metavar="N", help="Default: 100.")
     evaluate.add_argument("--seed", metavar="N", help="Default: 0.")
     evaluate.add_argument("--env", help=AGAIN_HELP)
     evaluate.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
+    add_wrappers(evaluate)
     evaluate.add_argument("--state-noise", metavar="S", help="Scale observations by 1 + U(−S, S).")
     evaluate.add_argument(
         "--noise-indices", nargs="+", metavar="I", help="The noisy components. Default: all."
@@ -81,6 +86,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     watch.add_argument("--seed", metavar="N", help="Default: 0.")
     watch.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
     watch.add_argument("--env", help=AGAIN_HELP)
+    add_wrappers(watch)
 
     export = command("export", "Write the policy as an ONNX model, and check it.", *run)
     export.add_argument(

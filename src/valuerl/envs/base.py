@@ -1,17 +1,19 @@
 """Where environments come from."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
+from valuerl.envs import answers
 from valuerl.envs.pool import Pool
-from valuerl.envs.serial import SerialPool, mask_reader
+from valuerl.envs.serial import SerialPool
 from valuerl.errors import UsageError
 from valuerl.spaces.actions import describe_actions
-from valuerl.spaces.described import Spaces
+from valuerl.spaces.described import MASK_KEY, Spaces
+from valuerl.spaces.numbers import Misfit
 from valuerl.spaces.observations import describe_observations
 
 
@@ -19,18 +21,21 @@ from valuerl.spaces.observations import describe_observations
 class Source:
     """Makes ordinary Gymnasium environments. Subclasses train on something faster."""
 
-    make: Callable[[], gym.Env]
+    make: Callable[..., gym.Env]  # Keywords, such as render_mode, are added to env_kwargs.
     name: str
     id: str | None = None  # What rebuilds it, if anything does.
     protocol: str = "Gymnasium"  # What a score on `make` is a score on.
     solved_at: float | None = None
     defaults: dict[str, Any] = field(default_factory=dict)  # Settings that follow from it.
     instance: gym.Env | None = None
+    fingerprint: dict[str, str] = field(default_factory=dict)  # Of what it is made with.
+
+    def opened(self) -> AbstractContextManager[gym.Env]:
+        """An environment to look at. An instance stays open afterwards."""
+        return nullcontext(self.instance) if self.instance else self.make()
 
     def describe(self) -> Spaces:
-        if self.instance:
-            return spaces_of(self.instance)
-        with self.make() as env:
+        with self.opened() as env:
             return spaces_of(env)
 
     def training_pool(self, size: int, spaces: Spaces, workers: int) -> Pool:
@@ -47,24 +52,26 @@ class Source:
 
 def spaces_of(env: gym.Env) -> Spaces:
     """Describe the spaces. It takes one reset to learn whether there is an action mask."""
+    for name in ("observation_space", "action_space"):
+        if not isinstance(space := getattr(env, name, None), gym.Space):
+            found = "sets none" if space is None else f"sets a {type(space).__name__}"
+            raise UsageError(f"The environment's {name} must be a Gymnasium space, and it {found}.")
     leaves = describe_observations(env.observation_space)
     describe_actions(env.action_space, masked=False)
-    answer = env.reset(seed=0)
-    if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
-        raise UsageError("The environment's reset must return (observation, info).")
-    observation, info = answer
-    for leaf in leaves:
-        try:
-            shape = np.shape(leaf.pick(observation))
-        except (LookupError, TypeError):
-            raise UsageError(f"The environment's reset gave no {leaf.name}.") from None
-        if shape != leaf.shape and not (shape == () and leaf.shape == (1,)):
-            raise UsageError(f"{leaf.name} has shape {shape}, and its space says {leaf.shape}.")
-    mask = mask_reader(env)(info)
+    observation, info = answers.reset(env, 0)
+    mask = answers.any_mask(env, observation, info)
     actions = describe_actions(env.action_space, masked=mask is not None)
-    if actions.masked:
-        actions.flat_mask(mask)
-    return Spaces(leaves, actions)
+    try:
+        for leaf in leaves:
+            leaf.given(observation)
+        if actions.masked:
+            actions.flat_mask(mask)
+    except Misfit as misfit:
+        raise UsageError(f"In the answer of the environment's reset, {misfit}.") from None
+    is_observed = actions.masked and answers.given_mask(env, info) is None
+    if is_observed and not any(leaf.path[:1] == (MASK_KEY,) for leaf in leaves):
+        raise UsageError(f"The observation has the key {MASK_KEY!r}, and its space doesn't.")
+    return Spaces(leaves, actions, is_observed)
 
 
 def time_limit(steps: int | None) -> dict[str, int]:

@@ -20,7 +20,7 @@ class NativePool:
 
     def __init__(self, start: Start, size: int, spaces: Spaces) -> None:
         self.now = spaces.blank_step(size)
-        self._start, self._size, self._leaves = start, size, spaces.leaves
+        self._start, self._size, self._spaces = start, size, spaces
         self._envs: Any = None
 
     def begin(self, seeds: EpisodeSeeds) -> None:
@@ -38,8 +38,10 @@ class NativePool:
             observation, now.reward[:], now.terminated[:], now.truncated[:], _ = self._envs.step(
                 actions
             )
-        for leaf, buffer in zip(self._leaves, now.observation, strict=True):
-            buffer[:] = leaf.pick(observation)
+        for leaf, buffer in zip(self._spaces.leaves, now.observation, strict=True):
+            buffer[:] = leaf.read(observation, may_be_batch=True)
+        if (mask := self._spaces.observed_mask(now.observation)) is not None:
+            now.mask[:] = self._spaces.final_mask(mask, now.terminated, now.truncated)  # type: ignore[index]
 
     def traces(self) -> list[Trace]:
         return [Trace(0, 0, 0, None)] * self._size

@@ -13,6 +13,11 @@ from valuerl.envs.base import Source, time_limit
 from valuerl.errors import UsageError, unknown
 from valuerl.imports import import_user_module
 
+_GETTING_BOX2D = (
+    'Box2D is not installed. Run `pip install swig` and then `pip install "gymnasium[box2d]"`, '
+    "which needs a C++ compiler where Box2D has no wheel."
+)
+
 
 def find_spec(reference: str) -> EnvSpec:
     """The entry for `Id` or `my_module:Id`."""
@@ -32,7 +37,8 @@ def find_spec(reference: str) -> EnvSpec:
     if versions:
         newest = max(versions, key=lambda spec: spec.version or 0)
         raise UsageError(f"Unknown environment {name!r}. The current version is {newest.id!r}.")
-    raise unknown("environment", name, gym.registry)
+    hint = "" if module else f" If a package or a file registers it, write its_module:{name}."
+    raise UsageError(f"{unknown('environment', name, gym.registry)}{hint}")
 
 
 def check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any], *more: str) -> None:
@@ -49,7 +55,7 @@ def registered_source(reference: str, spec: EnvSpec, kwargs: Mapping[str, Any]) 
     if creator:
         check_keywords(creator, kwargs, "max_episode_steps")
     return Source(
-        make=partial(_make, spec, dict(kwargs)),
+        make=partial(_make, spec, **kwargs),
         name=spec.id,
         id=reference,
         protocol=f"Gymnasium's {spec.id}",
@@ -63,10 +69,12 @@ def _needing_packages(spec: EnvSpec) -> Iterator[None]:
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
-        raise UsageError(f"{spec.id} can't be made: {error}") from None
+        # Gymnasium's own advice leaves out the compiler.
+        advice = _GETTING_BOX2D if "Box2D" in str(error) else error
+        raise UsageError(f"{spec.id} can't be made: {advice}") from None
 
 
-def _make(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+def _make(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
     # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
     with _needing_packages(spec):
         try:

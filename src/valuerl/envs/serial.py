@@ -8,19 +8,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from valuerl.envs import answers
 from valuerl.envs.pool import EpisodeSeeds, Trace
 from valuerl.errors import RunError, UsageError
-from valuerl.spaces.described import Spaces
+from valuerl.spaces.described import MASK_KEY, Spaces
+from valuerl.spaces.numbers import Misfit
 
 LONGEST_TRACE = 50_000  # A longer episode is not replayed on resume, so that memory stays flat.
 
 
-def mask_reader(env: gym.Env) -> Callable[[dict[str, Any]], Any]:
-    """A function from a step's info to its action mask, or to None."""
-    if not env.has_wrapper_attr("action_masks"):
-        return lambda info: info.get("action_mask")
-    method = env.get_wrapper_attr("action_masks")
-    return lambda info: info["action_mask"] if "action_mask" in info else method()
+def check_distinct(envs: Sequence[gym.Env]) -> None:
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise UsageError("The environment function must make a new one on each call.")
 
 
 class SerialPool:
@@ -30,13 +29,10 @@ class SerialPool:
         self._slots, self._spaces = slots, spaces
         with ExitStack() as stack:
             self._envs = [stack.enter_context(make()) for _ in slots]
-            if len({id(env.unwrapped) for env in self._envs}) < len(slots):
-                raise UsageError("The environment function must make a new one on each call.")
-            self._masks = [mask_reader(env) for env in self._envs]
+            check_distinct(self._envs)
             self._closing = stack.pop_all()
         self.now = spaces.blank_step(len(slots))
         self._buffers = list(zip(spaces.leaves, self.now.observation, strict=True))
-        self._whole_leaves = [leaf for leaf in spaces.leaves if leaf.stored_dtype.kind != "f"]
 
     def begin(self, seeds: EpisodeSeeds) -> None:
         self._seeds = seeds
@@ -52,10 +48,16 @@ class SerialPool:
         for i, action in zip(
             range(len(actions)) if active is None else active, unbatched, strict=True
         ):
-            if self._ended[i]:
-                self._reset(i)
-            else:
-                self._step(i, action)
+            try:
+                if self._ended[i]:
+                    self._reset(i)
+                else:
+                    self._step(i, action)
+            except Misfit as misfit:
+                method = "reset" if self.now.first[i] else "step"
+                raise RunError(
+                    f"An answer of the environment's {method} doesn't fit its space: {misfit}."
+                ) from None
 
     def cut(self, slots: Sequence[int]) -> None:
         """End these slots' episodes."""
@@ -84,7 +86,7 @@ class SerialPool:
 
     def _reset(self, i: int) -> None:
         seed = self._seeds.of(self._slots[i], self._turns[i])
-        observation, info = self._envs[i].reset(seed=seed)
+        observation, info = answers.reset(self._envs[i], seed)
         self._turns[i] += 1
         self._ended[i], self._taken[i] = False, []
         self._write(i, observation, 0.0, False, False, info)
@@ -93,43 +95,32 @@ class SerialPool:
     def _step(self, i: int, action: Any) -> None:
         if len(self._taken[i]) < LONGEST_TRACE:
             self._taken[i].append(action if type(action) is int else action.copy())
-        answer = self._envs[i].step(action)
-        if len(answer) != 5:
-            raise UsageError(
-                "The environment's step must return five values, as in Gymnasium: "
-                "(observation, reward, terminated, truncated, info)."
-            )
-        self._ended[i] = bool(answer[2] or answer[3])
+        answer = answers.step(self._envs[i], action)
+        self._ended[i] = answer[2] or answer[3]
         self._write(i, *answer)
 
     def _write(
-        self, i: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict
+        self, i: int, observation: Any, reward: float, terminated: bool, truncated: bool, info: dict
     ) -> None:
         now = self.now
-        try:
-            for leaf, buffer in self._buffers:
-                buffer[i] = leaf.pick(observation) if leaf.path else observation
-            for leaf in self._whole_leaves:
-                if type(value := leaf.pick(observation)) is not int and not leaf.holds(value):
-                    raise ValueError(f"{leaf.name} holds values that are not {leaf.dtype}")
-            now.reward[i], now.terminated[i], now.truncated[i] = reward, terminated, truncated
-        except (ValueError, TypeError, LookupError, OverflowError) as error:
-            raise RunError(
-                "The environment's observation doesn't fit its space, or its reward is not one "
-                f"number: {error!r}"
-            ) from None
+        for leaf, buffer in self._buffers:
+            buffer[i] = leaf.read(observation)
+        now.reward[i], now.terminated[i], now.truncated[i] = reward, terminated, truncated
         if now.mask is not None:
-            self._write_mask(i, now.mask, None if terminated else self._masks[i](info))
-        elif "action_mask" in info and self._spaces.actions.kind == "discrete":
+            mask = None if terminated else answers.any_mask(self._envs[i], observation, info)
+            self._write_mask(i, now.mask, mask)
+        elif info.get(MASK_KEY) is not None and self._spaces.actions.kind == "discrete":
             raise RunError("The environment gave an action mask in a step, and none at its reset.")
 
     def _write_mask(self, i: int, masks: np.ndarray, mask: Any) -> None:
         if mask is None and not self._ended[i]:
             raise RunError("The environment gave an action mask at its reset, and none later.")
-        actions: Any = self._spaces.actions
-        masks[i] = True if mask is None else actions.flat_mask(mask)
-        if self._ended[i] and not actions.legal(masks[i][None]).any():
-            masks[i] = True
+        now, actions, row = self.now, self._spaces.actions, slice(i, i + 1)
+        masks[i] = True if mask is None else actions.flat_mask(mask)  # type: ignore[union-attr]
+        if self._ended[i]:
+            masks[row] = self._spaces.final_mask(
+                masks[row], now.terminated[row], now.truncated[row]
+            )
 
     def _digest(self, i: int) -> int:
         return zlib.crc32(b"".join(buffer[i].tobytes() for _, buffer in self._buffers))

@@ -1,6 +1,6 @@
 """From whatever names an environment to its source."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,10 +11,14 @@ import gymnasium as gym
 from valuerl.envs.atari import atari_source, is_atari
 from valuerl.envs.base import Source, time_limit
 from valuerl.envs.envpool import envpool_source
+from valuerl.envs.layers import fingerprint, reward_changers, step_limit
 from valuerl.envs.registered import check_keywords, find_spec, registered_source
+from valuerl.envs.wrapping import found_wrappers, wrapped
 from valuerl.errors import UsageError
+from valuerl.settings.environment import Wrapping
 
 EnvLike = str | Callable[..., gym.Env] | gym.Env
+WRAPPED_REWARDS = "rewards as wrapped by"  # In the protocol of a score that may not be raw.
 
 
 def make_env(
@@ -22,10 +26,11 @@ def make_env(
     *,
     simulator: str | None = None,
     sticky_actions: float | None = None,
+    wrappers: Sequence[Any] = (),
     **env_kwargs: Any,
 ) -> gym.Env:
     """One environment, with observations as a policy trained on this id expects them."""
-    return find_source(env, simulator, env_kwargs, sticky_actions).make()
+    return find_source(env, simulator, env_kwargs, sticky_actions, wrappers).make()
 
 
 def find_source(
@@ -33,10 +38,19 @@ def find_source(
     simulator: str | None = None,
     kwargs: Mapping[str, Any] | None = None,
     sticky_actions: float | None = None,
+    wrappers: Any = (),
 ) -> Source:
     kwargs = kwargs or {}
+    found = found_wrappers(wrappers or ())  # First, since their package may register the id.
     if simulator is None and isinstance(env, str) and env.endswith("-MinAtar"):
         simulator = "gymnasium" if env in gym.registry else "gymnax"
+    if found and simulator in ("gymnax", "envpool"):
+        raise UsageError(f"wrappers need an environment that steps in Python, not in {simulator}.")
+    if found and isinstance(env, gym.Env):
+        raise UsageError(
+            "An environment instance is used as it is. Wrap it yourself, or for wrappers pass a "
+            "function that makes one."
+        )
     if simulator == "gymnax":
         from valuerl.envs.gymnax import gymnax_source
 
@@ -46,7 +60,7 @@ def find_source(
             raise UsageError("simulator envpool takes an environment's id.")
         source = envpool_source(env, kwargs)
     else:
-        return _gymnasium_source(env, kwargs, sticky_actions)
+        return _inspected(_in_wrappers(_gymnasium_source(env, kwargs, sticky_actions), found))
     source = replace(source, defaults=source.defaults | {"simulator": simulator})
     return _scored_on_gymnasium(source, kwargs)
 
@@ -59,27 +73,45 @@ def _gymnasium_source(env: EnvLike, kwargs: Mapping[str, Any], sticky: float | N
         return registered_source(env, spec, kwargs)
     if isinstance(env, gym.Env):
         defaults = {"num_envs": 1, "eval_every": 0}
-        return replace(_like(env, lambda: env, defaults), instance=env)
+        return Source(lambda: env, "", defaults=defaults, instance=env)
     if not callable(env):
         raise UsageError(
             "The environment must be an id, a function that makes one, or a gymnasium.Env, "
             f"not {type(env).__name__}."
         )
-    check_keywords(env, kwargs)
-    make = partial(env, **kwargs)
-    made = make()
+    return Source(partial(_call, env, **kwargs), "")
+
+
+def _call(function: Callable[..., Any], /, **kwargs: Any) -> gym.Env:
+    check_keywords(function, kwargs)
+    made = function(**kwargs)
     if not isinstance(made, gym.Env):
         raise UsageError(f"The function must return one gymnasium.Env, not {type(made).__name__}.")
-    with made:
-        return _like(made, make, {})
+    return made
 
 
-def _like(env: gym.Env, make: Callable[[], gym.Env], defaults: dict[str, Any]) -> Source:
-    spec = env.spec
-    name = spec.id if spec else type(env.unwrapped).__name__
-    limit = time_limit(spec.max_episode_steps if spec else None)
-    threshold = spec.reward_threshold if spec else None
-    return Source(make, name, None, f"the given {name}", threshold, limit | defaults)
+def _in_wrappers(source: Source, wrappers: list[Wrapping]) -> Source:
+    """An ordinary source: a native simulator's own pool would pass the wrappers by."""
+    if not wrappers:
+        return source
+    make = partial(wrapped, source.make, wrappers)
+    return Source(make, source.name, source.id, source.protocol, source.solved_at, source.defaults)
+
+
+def _inspected(source: Source) -> Source:
+    """With what only a made environment tells."""
+    if type(source) is not Source:
+        return source
+    with source.opened() as env:
+        if source.id is None:
+            spec = env.unwrapped.spec
+            name = spec.id if spec else type(env.unwrapped).__name__
+            threshold = spec.reward_threshold if spec else None
+            source = replace(source, name=name, protocol=f"the given {name}", solved_at=threshold)
+        if changers := ", ".join(reward_changers(env)):
+            source = replace(source, protocol=f"{source.protocol}, {WRAPPED_REWARDS} {changers}")
+        defaults = source.defaults | time_limit(step_limit(env))
+        return replace(source, defaults=defaults, fingerprint=fingerprint(env))
 
 
 def _scored_on_gymnasium(source: Source, kwargs: Mapping[str, Any]) -> Source:

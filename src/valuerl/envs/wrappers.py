@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from valuerl.envs.serial import mask_reader
+from valuerl.envs import answers
 from valuerl.errors import UsageError
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.actions import describe_actions
@@ -65,24 +65,24 @@ class ActionDisturb(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.probability = probability
         self._actions: Any = describe_actions(env.action_space, masked=True)
         self._space = deepcopy(env.action_space)  # With a generator of its own.
-        self._mask_of = mask_reader(env)
-        self._info: dict[str, Any] = {}
+        self._seen: tuple[Any, answers.Info] = None, {}
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
             self._space.seed(int(generator(seed, Stream.DISTURBANCE, 1).integers(2**31)))
-        observation, self._info = self.env.reset(seed=seed, options=options)
-        return observation, self._info
+        self._seen = self.env.reset(seed=seed, options=options)
+        return self._seen
 
     def step(self, action: Any) -> Any:
         if self._space.np_random.random() < self.probability:
             action = self._random_action()
-        *answer, self._info = self.env.step(action)
-        return *answer, self._info
+        answer = answers.step(self.env, action)
+        self._seen = answer[0], answer[4]
+        return answer
 
     def _random_action(self) -> Any:
-        mask = self._mask_of(self._info) if self._actions.masked else None
+        observation, info = self._seen
+        mask = answers.any_mask(self.env, observation, info or {}) if self._actions.masked else None
         if mask is None:
             return self._space.sample()
-        (legal,) = self._actions.legal(self._actions.flat_mask(mask)[None])
-        return self._actions.env_actions[self._space.np_random.choice(np.flatnonzero(legal))]
+        return self._actions.sample(self._space.np_random, mask)

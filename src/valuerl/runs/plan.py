@@ -1,22 +1,29 @@
 """Checking everything about a run before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import gymnasium as gym
 
 from valuerl.agents.agent import Agent
 from valuerl.agents.build import build_agent
 from valuerl.agents.rules import Rule, import_rule, is_rule
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
+from valuerl.envs.trial import check_copies, check_wrappers, with_origins
+from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.imports import check_stored_reference, import_extra
 from valuerl.runs.device import has_large_images
+from valuerl.runs.evaluator import MOST_SLOTS
 from valuerl.runs.folder import Record, RunFolder, package_versions
-from valuerl.runs.policy import Conditions
+from valuerl.runs.policy import Conditions, load
 from valuerl.runs.scoring import check_fit
 from valuerl.settings import recipes
-from valuerl.settings.resolve import Task, check_given, resolve
+from valuerl.settings.environment import wrappings
+from valuerl.settings.resolve import Resolved, Task, check_given, resolve
 from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
 from valuerl.training.trainer import ring_for
@@ -30,6 +37,7 @@ class Plan:
     agent: Agent
     source: Source
     eval_source: Source | None
+    warnings: tuple[str, ...] = ()  # For the user to see, and for the run to keep.
 
     @property
     def replay_bytes(self) -> int:
@@ -41,13 +49,19 @@ class Plan:
         names = {
             "simulator",
             "env_kwargs",
+            "wrappers",
             "gamma",
             "clip_rewards",
             "eval_epsilon",
             "eval_max_steps",
         }
         sticky = s.in_use().get("sticky_actions")
-        return Conditions(self.record.env, sticky_actions=sticky, **s.model_dump(include=names))
+        return Conditions(
+            self.record.env,
+            sticky_actions=sticky,
+            fingerprint=self.source.fingerprint,
+            **s.model_dump(include=names),
+        )
 
 
 def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = None) -> Plan:
@@ -55,7 +69,8 @@ def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = 
     given = {**from_rule, **given, "algo": from_rule.get("algo", given.get("algo"))}
     explicit, _ = check_given(given, rule)
     chosen = recipes.PRESETS.get(explicit.get("preset", ""), {}) | explicit
-    options = chosen.get("env_kwargs"), chosen.get("sticky_actions")
+    # The wrappers as they were given: the settings keep only their names.
+    options = chosen.get("env_kwargs"), chosen.get("sticky_actions"), given.get("wrappers")
     source = find_source(env, chosen.get("simulator"), *options)
     spaces = source.describe()
     eval_source = _eval_source(source, eval_env, spaces, *options)
@@ -69,6 +84,8 @@ def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = 
         _kind(spaces), spaces.actions.size, defaults, bool(source.instance), type(source) is Source
     )
     settings = resolve(given, task, rule)
+    warnings = tuple(_trial(source, eval_source, spaces, settings))
+    spaces = with_origins(source, spaces)
     record = Record(
         env=source.id,
         env_name=source.name,
@@ -79,7 +96,8 @@ def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = 
         spaces=spaces,
         versions=package_versions(),
     )
-    return _checked(Plan(record, build_agent(settings, spaces, rule), source, eval_source))
+    agent = build_agent(settings, spaces, rule)
+    return _checked(Plan(record, agent, source, eval_source, warnings))
 
 
 def plan_stored(
@@ -88,6 +106,7 @@ def plan_stored(
     env: EnvLike | None,
     eval_env: EnvLike | None,
     algo: Algo | None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Plan:
     record = folder.record()
     s = record.settings
@@ -108,21 +127,67 @@ def plan_stored(
         raise UsageError(f"This run's algorithm is {s.algo}, and resume can't change it.")
     if rule:
         validate(rule, s.rule_settings)
-    options = s.env_kwargs, s.in_use().get("sticky_actions")
+    if wrappers is None:
+        check_stored_wrappers(wrappers := s.wrappers, folder.path, env)
+    elif _without_modules(wrappers) != _without_modules(s.wrappers):
+        raise UsageError(f"This run's wrappers are {s.wrappers}, and resume can't change them.")
+    options = s.env_kwargs, s.in_use().get("sticky_actions"), wrappers
     source = find_source(env, s.simulator, *options)
     if source.id and record.env and source.name != record.env_name:
         raise UsageError(f"This run trained on {record.env_name}, and resume can't change that.")
     if source.instance and s.num_envs > 1:
         raise UsageError(f"This run has {s.num_envs} environments. Pass a function that makes one.")
     check_fit(record.spaces, source)
+    warnings = tuple(_compare(folder, source))
     return _checked(
         Plan(
             record.model_copy(update={"settings": s}),
             build_agent(s, record.spaces, rule),
             source,
             _eval_source(source, eval_env, record.spaces, *options),
+            warnings,
         )
     )
+
+
+def _trial(source: Source, scored: Source | None, spaces: Spaces, s: Resolved) -> Iterator[str]:
+    """Warnings about environments that step in Python. What would spoil the run is refused."""
+    if type(source) is not Source:
+        return
+    evaluates = bool(s.eval_every or s.final_episodes)
+    yield from check_wrappers(source, spaces, evaluates)
+    if scored and scored is not source and type(scored) is Source:
+        yield from check_wrappers(scored, spaces, evaluates)
+    if not source.instance:
+        if s.env_workers:  # Evaluation has workers of its own.
+            copies = max(s.num_envs, min(s.eval_episodes, MOST_SLOTS) if evaluates else 0)
+        else:
+            copies = s.num_envs + (evaluates and scored is source)
+        yield from check_copies(source, spaces, side_by_side=copies > max(1, s.env_workers))
+
+
+def _compare(folder: RunFolder, source: Source) -> Iterator[str]:
+    """Refuse an environment that is known to differ from the run's, and warn of one that may."""
+    before, now = {}, source.fingerprint
+    with suppress(UsageError):  # The checkpoint holds the policy too, so the run can do without.
+        before = load(folder.policy_file).conditions.fingerprint
+    changed = sorted(key for key in before | now if before.get(key) != now.get(key))
+    if before and now and changed:
+        raise UsageError(
+            f"This environment differs from the run's in its {', '.join(changed)}, and resume "
+            "can't change that. Give it as it was, or train a new run."
+        )
+    if source.id is None:
+        yield (
+            f"The run went on in {source.protocol}. A function or an instance can't be compared in "
+            "full with the environment that the run began in."
+        )
+
+
+def _without_modules(wrappers: Any) -> list[tuple[str, dict[str, Any]]]:
+    """A wrapper may have moved to another module or function."""
+    named = wrappings(validate(Settings, {"wrappers": wrappers}).wrappers)
+    return [(w.reference.replace(":", ".").rpartition(".")[2], w.kwargs) for w in named]
 
 
 def _checked(plan: Plan) -> Plan:
@@ -145,11 +210,17 @@ def _custom_rule(algo: Algo | None) -> tuple[type[Rule] | None, dict[str, Any]]:
 
 
 def _eval_source(
-    source: Source, eval_env: EnvLike | None, spaces: Spaces, kwargs: Any, sticky: float | None
+    source: Source,
+    eval_env: EnvLike | None,
+    spaces: Spaces,
+    kwargs: Any,
+    sticky: float | None,
+    wrappers: Any,
 ) -> Source | None:
     if eval_env is None:
         return None if source.instance else source
-    found = find_source(eval_env, None, kwargs if eval_env == source.id else None, sticky)
+    wrappers = () if isinstance(eval_env, gym.Env) else wrappers
+    found = find_source(eval_env, None, kwargs if eval_env == source.id else None, sticky, wrappers)
     if found.instance and source.instance and found.instance.unwrapped is source.instance.unwrapped:
         raise UsageError("eval_env must be a second instance: evaluating would reset training's.")
     check_fit(spaces, found)

@@ -16,7 +16,10 @@ from valuerl.runs.device import has_large_images
 from valuerl.runs.folder import PathLike, RunFolder
 from valuerl.runs.storage import read_arrays, reading, write_arrays
 from valuerl.runtime import start_jax
+from valuerl.settings.environment import EnvKwargs, Wrappers
 from valuerl.spaces.actions import BoxActions
+from valuerl.spaces.described import MASK_KEY
+from valuerl.spaces.numbers import Misfit
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,14 @@ class Conditions:
 
     env: str | None = None
     simulator: str = "gymnasium"
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    env_kwargs: EnvKwargs = field(default_factory=dict)
     sticky_actions: float | None = None
     gamma: float = 0.99
     clip_rewards: bool = False
     eval_epsilon: float = 0.0
     eval_max_steps: int = 10_000
+    wrappers: Wrappers = field(default_factory=list)
+    fingerprint: dict[str, str] = field(default_factory=dict)  # Of what `env` was made with.
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,10 @@ class Policy:
         its final ε. `rng`, a generator or a seed, makes that repeatable.
         """
         leaves, single = self._batch(observation)
+        if action_mask is None and self.spaces.mask_in_observation:
+            action_mask = observation[MASK_KEY]
+            if not single and isinstance(action_mask, tuple):  # A batch for each component.
+                action_mask = list(zip(*action_mask, strict=True))
         mask = self._mask(action_mask, None if single else len(leaves[0]))
         if deterministic:
             action = self._best_action(self.model, leaves, mask)
@@ -132,21 +141,26 @@ class Policy:
         write_arrays(Path(file), to_named(self.model), content)
 
     def _batch(self, observation: Any) -> tuple[Observation, bool]:
-        arrays, batch = [], None
-        for leaf in self.spaces.leaves:
-            try:
-                given = np.asarray(leaf.pick(observation))
-                array = given.astype(leaf.stored_dtype, copy=False)
-            except (LookupError, TypeError, ValueError):
-                raise UsageError(f"The policy needs {leaf.name} as numbers.") from None
-            leading = array.shape[: array.ndim - len(leaf.shape)]
-            batch = leading if batch is None else batch
-            if array.shape != batch + leaf.shape or len(batch) > 1 or batch == (0,):
-                raise UsageError(f"{leaf.name} has shape {array.shape}, and needs {leaf.shape}.")
-            if array is not given and not leaf.holds(given):
-                raise UsageError(f"{leaf.name} holds values that don't fit its type, {leaf.dtype}.")
-            arrays.append(array if batch else array[None])
-            if fault := leaf.fault(arrays[-1]):
+        leaves = self.spaces.leaves
+        try:
+            arrays = [leaf.read(observation, may_be_batch=True) for leaf in leaves]
+        except Misfit as misfit:
+            is_pair = isinstance(observation, tuple) and len(observation) == 2
+            has_own_dict = any(leaf.path[:1] == (1,) and leaf.path[1:] for leaf in leaves)
+            if is_pair and isinstance(observation[1], dict) and not has_own_dict:
+                raise UsageError(
+                    "This is the pair (observation, info) that reset returns. Pass only its first "
+                    "part: observation, info = env.reset()"
+                ) from None
+            raise UsageError(f"The {misfit}.") from None
+        batch = arrays[0].shape[: arrays[0].ndim - len(leaves[0].shape)]
+        for i, (leaf, array) in enumerate(zip(leaves, arrays, strict=True)):
+            if array.shape != batch + leaf.shape:
+                raise UsageError(
+                    f"The {leaf.name} has shape {array.shape}, and needs {batch + leaf.shape}."
+                )
+            arrays[i] = array if batch else array[None]
+            if fault := leaf.fault(arrays[i]):
                 raise UsageError(f"The {fault}.")
         return tuple(arrays), not batch
 
@@ -163,7 +177,10 @@ class Policy:
             raise UsageError("action_mask needs discrete actions.")
         if batch and len(mask) != batch:
             raise UsageError("action_mask needs one mask for each observation of the batch.")
-        masks = np.stack([actions.flat_mask(row) for row in (mask if batch else [mask])])
+        try:
+            masks = np.stack([actions.flat_mask(row) for row in (mask if batch else [mask])])
+        except Misfit as misfit:
+            raise UsageError(f"Bad action_mask: {misfit}.") from None
         if not actions.legal(masks).any(-1).all():
             raise UsageError("action_mask leaves no legal action.")
         return masks

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
 from valuerl.envs.wrappers import ActionDisturb, StateNoise
+from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.imports import check_stored_reference
 from valuerl.runs.evaluation import Evaluation
@@ -43,16 +44,18 @@ def evaluate(
     action_disturb: float = 0.0,
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Evaluation:
     """Score a policy or a run, by default on the environment that it was trained on.
 
     No episode shares its seed with training. An episode that the environment doesn't end is cut
-    after `max_steps`, and counted in `capped_episodes`.
+    after `max_steps`, and counted in `capped_episodes`. An id or a function gets the run's
+    wrappers, unless `wrappers` names others. An instance is used as it is.
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options = validate(_Options, given)
     policy = policy if isinstance(policy, Policy) else load(policy)
-    source = source_for(policy, env, env_kwargs)
+    source = source_for(policy, env, env_kwargs, wrappers)
     policy = capped(policy, source, options.max_steps)
     protocol = source.protocol
     if options.state_noise:
@@ -67,24 +70,33 @@ def evaluate(
         )
 
 
-def source_for(policy: Policy, env: EnvLike | None, kwargs: dict[str, Any] | None = None) -> Source:
+def source_for(
+    policy: Policy,
+    env: EnvLike | None,
+    kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+) -> Source:
     """The given environment, or the policy's own. Its own id brings back its own options."""
-    trained = policy.conditions
+    trained, stored_in = policy.conditions, policy.file
+    if stored_in and (stored_in.parent / "run.json").exists():
+        stored_in = stored_in.parent
     if env is None:
         if trained.env is None:
             raise UsageError(
                 "This policy was trained on a function or an instance. Give the environment again."
             )
-        if policy.file:
-            in_run = (policy.file.parent / "run.json").exists()
-            check_stored_reference(
-                trained.env, policy.file.parent if in_run else policy.file, "env"
-            )
+        if stored_in:
+            check_stored_reference(trained.env, stored_in, "env")
         env = trained.env
+    if wrappers is None and not isinstance(env, gym.Env):
+        wrappers = trained.wrappers
+        if stored_in:
+            check_stored_wrappers(wrappers, stored_in, env)
     if env == trained.env:
         kwargs = trained.env_kwargs | (kwargs or {})
     own = env == trained.env or (trained.simulator == "gymnax" and hasattr(env, "default_params"))
-    source = find_source(env, trained.simulator if own else None, kwargs, trained.sticky_actions)
+    simulator = trained.simulator if own else None
+    source = find_source(env, simulator, kwargs, trained.sticky_actions, wrappers)
     check_fit(policy.spaces, source)
     return source
 

@@ -11,6 +11,7 @@ from valuerl.runs.policy import Policy
 from valuerl.shipping.graph import OUTPUTS, input_names
 from valuerl.shipping.nesting import nested
 from valuerl.spaces.actions import BoxActions, DiscreteActions
+from valuerl.spaces.described import MASK_KEY
 from valuerl.spaces.observations import Leaf
 
 BATCH_SIZES = (1, 2, 61)
@@ -26,6 +27,8 @@ def disagreement(policy: Policy, session: Any) -> str | None:
     scaled = zip(spaces.leaves, policy.model.scalers, strict=True)
     arrays = [_probe(leaf, scaler, rng) for leaf, scaler in scaled]
     mask = _probe_mask(spaces.actions, rng) if spaces.actions.masked else None
+    if mask is not None and spaces.mask_in_observation:
+        _put_mask(spaces.leaves, arrays, mask)
     feed: dict[str, Any] = dict(zip(input_names(spaces), [*arrays, mask], strict=False))
     batches = np.split(np.arange(ROWS), np.cumsum(BATCH_SIZES[:-1]))
     answers = [
@@ -44,9 +47,7 @@ def disagreement(policy: Policy, session: Any) -> str | None:
     error = abs(q - wanted_q).reshape(ROWS, -1)
     if not (error <= _slack(wanted_q)).all():
         return f"Q-values are up to {error.max():.3g} apart"
-    stored = tuple(
-        x.astype(leaf.stored_dtype) for leaf, x in zip(spaces.leaves, arrays, strict=True)
-    )
+    stored = tuple(leaf.stored(x) for leaf, x in zip(spaces.leaves, arrays, strict=True))
     good = _near(policy, stored, action) if is_box else _tied(policy, stored, mask, action)
     return None if good.all() else f"{ROWS - good.sum()} of {ROWS} actions are not the policy's"
 
@@ -91,9 +92,18 @@ def _probe(leaf: Leaf, scaler: Scaler | None, rng: np.random.Generator) -> np.nd
             values = np.asarray(scaler.mean) + values / np.asarray(scaler.gain)
     if dtype.kind != "f":
         values = values.round()
+    if leaf.origin:
+        return leaf.real(values.reshape(ROWS, *leaf.shape))
     if dtype.kind in "iu":
         values = values.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return values.astype(dtype).reshape(ROWS, *leaf.shape)
+
+
+def _put_mask(leaves: tuple[Leaf, ...], arrays: list[np.ndarray], mask: np.ndarray) -> None:
+    for leaf, array in zip(leaves, arrays, strict=True):
+        if leaf.path[0] == MASK_KEY:
+            part, mask = np.split(mask, [array[0].size], axis=1)
+            array[:] = part.reshape(array.shape)
 
 
 def _probe_mask(actions: DiscreteActions, rng: np.random.Generator) -> Mask:

@@ -23,7 +23,12 @@ def input_names(spaces: Spaces) -> list[str]:
     names = [".".join(["observation", *map(str, leaf.path)]) for leaf in spaces.leaves]
     if len(set(names)) < len(names):  # Keys that hold dots can collide.
         names = [leaf.name for leaf in spaces.leaves]
-    return [*names, "action_mask"] if spaces.actions.masked else names
+    return [*names, "action_mask"] if takes_mask(spaces) else names
+
+
+def takes_mask(spaces: Spaces) -> bool:
+    """Whether the mask is an input of its own."""
+    return spaces.actions.masked and not spaces.mask_in_observation
 
 
 def convert(policy: Policy) -> Any:
@@ -31,7 +36,7 @@ def convert(policy: Policy) -> Any:
     converter, spaces = import_extra("jax2onnx", "onnx"), policy.spaces
     start_jax(wide=has_large_images(spaces))
     inputs = [jax.ShapeDtypeStruct(("batch", *leaf.shape), leaf.dtype) for leaf in spaces.leaves]
-    if (mask := spaces.blank_step().mask) is not None:
+    if (mask := spaces.blank_step().mask) is not None and takes_mask(spaces):
         inputs.append(jax.ShapeDtypeStruct(("batch", *mask.shape), mask.dtype))
     with jax.enable_x64():  # Or JAX would narrow the environment's 64-bit types.
         return converter.to_onnx(
@@ -47,11 +52,10 @@ def convert(policy: Policy) -> Any:
 def _answer(
     model: Any, *inputs: Shaped[Array, "batch ..."]
 ) -> tuple[Shaped[Array, "batch ..."], Float[Array, "batch ..."]]:
-    leaves, actions = model.architecture.spaces.leaves, model.architecture.spaces.actions
-    observation = tuple(
-        x.astype(leaf.stored_dtype) for leaf, x in zip(leaves, inputs, strict=False)
-    )
-    action = actions.to_env(model.best_action(observation, inputs[-1] if actions.masked else None))
+    spaces, actions = model.architecture.spaces, model.architecture.spaces.actions
+    observation = tuple(leaf.stored(x) for leaf, x in zip(spaces.leaves, inputs, strict=False))
+    mask = inputs[-1] if takes_mask(spaces) else spaces.observed_mask(observation)
+    action = actions.to_env(model.best_action(observation, mask))
     if isinstance(actions, BoxActions):
         return action, model.q_values(model.inputs(observation), actions.from_env(action))
     return action, model.q_values(model.inputs(observation)).reshape(-1, *actions.sizes)

@@ -11,9 +11,11 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from valuerl.arrays import Array
 from valuerl.errors import UsageError
+from valuerl.spaces.numbers import Misfit, as_numbers
 from valuerl.spaces.observations import sizes_and_starts
 
 MAX_ACTIONS = 4096
+ENDLESS = 1e18  # As sys.maxsize, and the largest float32 or float64.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class DiscreteActions:
     shape: tuple[int, ...]
     masked: bool = False
     kind: Literal["discrete"] = "discrete"
+    dtype: str = "int64"
 
     @property
     def size(self) -> int:
@@ -36,8 +39,7 @@ class DiscreteActions:
 
     @cached_property
     def env_actions(self) -> Int[np.ndarray, "actions ..."]:
-        # Signed whatever the space says: LunarLander overflows on unsigned actions.
-        return (self.choices + self.starts).reshape(self.size, *self.shape)
+        return (self.choices + self.starts).reshape(self.size, *self.shape).astype(self.dtype)
 
     def to_env(self, index: Int[Array, " batch"]) -> Int[Array, "batch ..."]:
         return index.__array_namespace__().asarray(self.env_actions)[index]
@@ -45,15 +47,27 @@ class DiscreteActions:
     def unbatch(self, actions: Int[np.ndarray, "batch ..."]) -> list[Any]:
         return list(actions) if self.shape else actions.tolist()
 
+    def sample(self, rng: np.random.Generator, mask: Any = None) -> Any:
+        """A uniformly random legal action, ready for the environment."""
+        legal = None if mask is None else self.legal(self.flat_mask(mask)[None])
+        indices = np.arange(self.size) if legal is None else np.flatnonzero(legal)
+        return self.unbatch(self.to_env(rng.choice(indices, 1)))[0]
+
     def flat_mask(self, mask: Any) -> Bool[np.ndarray, " flags"]:
         """A mask as one flag for each choice of each component, however it was given."""
         if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
             mask = np.concatenate(mask, axis=None)
-        flags = np.asarray(mask, bool).ravel()
+        given = as_numbers(mask, "the action mask").ravel()
+        flags = given.astype(bool)
         if len(flags) != sum(self.sizes):
-            raise UsageError(
-                f"The action mask has {len(flags)} entries, and the action space needs "
-                f"{sum(self.sizes)}: one for each choice of each component."
+            raise Misfit(
+                f"the action mask has {len(flags)} entries, and the action space needs "
+                f"{sum(self.sizes)}: one for each choice of each component"
+            )
+        if np.count_nonzero(flags != given):
+            raise Misfit(
+                "an action mask holds only 0 and 1, with 1 for a legal action, and this one holds "
+                f"{given[flags != given][0]}. For one that is added to logits, give mask == 0"
             )
         return flags
 
@@ -98,14 +112,27 @@ class BoxActions:
     def unbatch(self, actions: Shaped[np.ndarray, "batch ..."]) -> list[Any]:
         return [actions[row, ...] for row in range(len(actions))]
 
+    def sample(self, rng: np.random.Generator, mask: None = None) -> Any:
+        return self.unbatch(self.to_env(rng.uniform(-1, 1, (1, self.size))))[0]
+
 
 Actions = DiscreteActions | BoxActions
+
+
+def _endless(dtype: np.dtype) -> float:
+    """The least bound that only says that there is none. All 256 values of a byte may be meant."""
+    if dtype.kind == "f":
+        return min(ENDLESS, float(np.finfo(dtype).max))
+    return min(ENDLESS, np.iinfo(dtype).max) if dtype.itemsize >= 4 else ENDLESS
 
 
 def describe_actions(space: spaces.Space, masked: bool) -> Actions:
     match space:
         case spaces.Discrete() | spaces.MultiDiscrete():
-            actions = DiscreteActions(*sizes_and_starts(space), space.shape or (), masked)
+            # Discrete takes any integer, and LunarLander overflows on unsigned ones.
+            dtype = "int64" if isinstance(space, spaces.Discrete) else str(space.dtype)
+            sizes, starts = sizes_and_starts(space)
+            actions = DiscreteActions(sizes, starts, space.shape or (), masked, dtype=dtype)
             if actions.size > MAX_ACTIONS:
                 raise UsageError(
                     f"The action space has {actions.size:,} combinations, and the limit is "
@@ -114,6 +141,11 @@ def describe_actions(space: spaces.Space, masked: bool) -> Actions:
             return actions
         case spaces.Box() if space.is_bounded():
             low, high = (tuple(map(float, bound.flat)) for bound in (space.low, space.high))
+            if (widest := max(map(abs, low + high), default=0)) >= _endless(space.low.dtype):
+                raise UsageError(
+                    f"Box actions need finite bounds, and a bound of {widest:.3g} stands for "
+                    "infinity. Give the range in which good actions lie."
+                )
             return BoxActions(low, high, space.shape, str(space.dtype))
         case spaces.Box():
             raise UsageError(f"Box actions need finite bounds, and this space is {space}.")

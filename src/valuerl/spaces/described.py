@@ -1,6 +1,7 @@
 """Both spaces of an environment, and the record of one step in it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from jaxtyping import Bool, Float, Shaped
 from valuerl.arrays import Array, Observation
 from valuerl.spaces.actions import Actions, DiscreteActions
 from valuerl.spaces.observations import Leaf
+
+MASK_KEY = "action_mask"  # In `info`, or in a Dict observation.
 
 
 class Step(NamedTuple):
@@ -33,10 +36,33 @@ class Step(NamedTuple):
 class Spaces:
     leaves: tuple[Leaf, ...]
     actions: Actions
+    mask_in_observation: bool = False
 
     @property
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.leaves)
+
+    def real(self, observation: Observation) -> Observation:
+        """A pool's observation with its origins added back, as `Policy.act` takes it."""
+        return tuple(leaf.real(x) for leaf, x in zip(self.leaves, observation, strict=True))
+
+    def observed_mask(self, observation: Observation) -> Bool[Array, "batch flags"] | None:
+        """The mask that a batch of observations holds, if these spaces have it there."""
+        if not self.mask_in_observation:
+            return None
+        parts = [
+            x.reshape(-1, math.prod(leaf.shape)) != 0
+            for leaf, x in zip(self.leaves, observation, strict=True)
+            if leaf.path[0] == MASK_KEY
+        ]
+        return parts[0].__array_namespace__().concat(parts, axis=1)
+
+    def final_mask(
+        self, mask: Bool[Array, "batch flags"], terminated: Array, truncated: Array
+    ) -> Bool[Array, "batch flags"]:
+        """Where an episode has ended, no action follows, and its mask may well allow none."""
+        stuck = ~self.actions.legal(mask).any(-1)  # type: ignore[union-attr]
+        return mask | (terminated | (truncated & stuck))[:, None]
 
     def blank_step(self, *batch: int, stored: bool = False) -> Step:
         """Arrays to write steps into. If `stored`, a frame stack has only its newest frame."""
@@ -86,6 +112,11 @@ class Spaces:
         for leaf, given in zip(self.leaves, other.leaves, strict=True):
             if leaf.scale != given.scale:
                 return f"it expects {leaf.name} up to {leaf.scale:g}, not up to {given.scale:g}"
-        if self.actions != other.actions:
+        actions = other.actions
+        if isinstance(actions, DiscreteActions) and isinstance(self.actions, DiscreteActions):
+            # A mask in the observation is there for any policy, whether it heeds it or not.
+            masked = self.actions.masked if other.mask_in_observation else actions.masked
+            actions = replace(actions, dtype=self.actions.dtype, masked=masked)
+        if self.actions != actions:
             return f"it expects {self.actions}, and the environment has {other.actions}"
         return None

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
+from jaxtyping import Shaped
 
+from valuerl.arrays import Array
 from valuerl.errors import UsageError
+from valuerl.spaces.numbers import Misfit, as_numbers
 
 MAX_INPUTS = 100_000
 SMALLEST_IMAGE = 5
@@ -28,10 +32,11 @@ class Leaf:
     starts: tuple[int, ...] = ()
     channel_axes: tuple[int, ...] = ()  # Of an image.
     stacked: bool = False  # Axis 0 holds the last frames, with zeros before the episode's first.
+    origin: tuple[int | float, ...] = ()  # Taken from each value, before it is cut to 32 bits.
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return _name(self.path)
 
     @cached_property
     def stored_dtype(self) -> np.dtype:
@@ -60,13 +65,63 @@ class Leaf:
             observation = observation[key]
         return observation
 
-    def holds(self, values: Any) -> bool:
-        """Whether storing these values keeps them. Fractions don't survive in a space of bytes."""
-        given = np.asarray(values)
-        if self.stored_dtype.kind == "f" or given.dtype == self.stored_dtype:
-            return True
-        with np.errstate(invalid="ignore"):
-            return bool((given.astype(self.stored_dtype) == given).all())
+    def given(self, observation: Any, may_be_batch: bool = False) -> Shaped[np.ndarray, "..."]:
+        """This leaf of an observation, in its shape and otherwise as the environment gave it."""
+        try:
+            value = self.pick(observation)
+        except (LookupError, TypeError):
+            raise Misfit(f"{self.name} is missing") from None
+        array = as_numbers(value, self.name)
+        if array.shape == self.shape:
+            return array
+        if array.shape == () and self.shape == (1,):
+            return array[None]
+        if may_be_batch and array.shape[1:] == self.shape and len(array):
+            return array
+        raise Misfit(f"{self.name} has shape {array.shape}, and needs {self.shape}")
+
+    def read(self, observation: Any, may_be_batch: bool = False) -> Shaped[np.ndarray, "..."]:
+        """This leaf of an observation, as pools and networks hold it. It may be the same array."""
+        if (  # As most environments give it, at every step.
+            type(observation) is np.ndarray
+            and observation.dtype is self._ready_dtype
+            and observation.shape == self.shape
+        ):
+            return observation
+        given = self.given(observation, may_be_batch)
+        if given.dtype == self.stored_dtype and not self.origin:
+            return given
+        if self.stored_dtype.kind == "f":
+            return self.stored(given)
+        with np.errstate(invalid="ignore") if given.dtype.kind == "f" else nullcontext():
+            stored = self.stored(given)
+        if np.count_nonzero(stored != given):  # Fractions don't survive in a space of bytes.
+            raise Misfit(f"{self.name} holds values that are not {self.dtype}")
+        return stored
+
+    def stored(self, given: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
+        if self.origin:
+            # Nanosecond stamps are too long even for float64.
+            is_whole = given.dtype.kind in "iu" and np.dtype(self.dtype).kind in "iu"
+            wide = np.int64 if is_whole else np.float64
+            given = given.astype(wide) - self._origin_for(given).astype(wide)
+        return given.astype(self.stored_dtype)
+
+    def real(self, stored: Shaped[np.ndarray, "..."]) -> Shaped[np.ndarray, "..."]:
+        """Stored values as the environment gave them, as far as float32 has kept them."""
+        if not self.origin:
+            return stored
+        offsets = stored.astype(np.float64 if np.dtype(self.dtype).kind == "f" else np.int64)
+        return offsets.astype(self.dtype) + self._origin_for(stored)
+
+    def _origin_for(self, values: Shaped[Array, "..."]) -> Shaped[np.ndarray, "..."]:
+        batch = (1,) * (values.ndim - len(self.shape))
+        return np.array(self.origin, self.dtype).reshape(batch + self.shape)
+
+    @cached_property
+    def _ready_dtype(self) -> np.dtype | None:
+        """The dtype of a whole observation that needs no converting, if there is one."""
+        return None if self.path or self.origin else self.stored_dtype
 
     def fault(self, batch: np.ndarray) -> str | None:
         """What is wrong with a batch of this leaf, if anything."""
@@ -85,7 +140,8 @@ def describe_observations(space: spaces.Space) -> tuple[Leaf, ...]:
     if inputs > MAX_INPUTS:
         raise UsageError(
             f"The observation needs {inputs:,} network inputs, and the limit is {MAX_INPUTS:,}. "
-            "Describe the state by features in a Box, or by a MultiDiscrete of small factors."
+            "Describe the state by features in a Box, or by a MultiDiscrete of small factors. "
+            "An image must be uint8, or span [0, 1], [−1, 1] or [0, 255]."
         )
     if not any(leaf.width for leaf in leaves):
         raise UsageError(f"The observation space {space} is empty.")
@@ -111,7 +167,19 @@ def _leaves(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
             raise UsageError(
                 f"Observations of type {type(space).__name__} are not supported. Use Box, "
                 "Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or a Tuple."
+                + (_how_to_drop(space, path) if path else "")
             )
+
+
+def _name(path: tuple[str | int, ...]) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def _how_to_drop(space: spaces.Space, path: tuple[str | int, ...]) -> str:
+    wrapper = "gymnasium.wrappers:FilterObservation with the filter_keys to keep"
+    if type(space).__module__.startswith("minigrid."):
+        wrapper = "minigrid.wrappers:ImgObsWrapper"
+    return f" To do without {_name(path)}, set wrappers to {wrapper}."
 
 
 def sizes_and_starts(
@@ -128,6 +196,9 @@ def _box_leaf(space: spaces.Box, path: tuple[str | int, ...]) -> Leaf:
     channel_axes = _channel_axes(shape)
     if channel_axes is not None and (in_pixel_range or dtype == "uint8"):
         return Leaf(path, "image", shape, dtype, top or 1.0, channel_axes=channel_axes)
+    is_centred = 0 < top <= 1 and bool(((space.low == -top) & (space.high == top)).all())
+    if channel_axes and is_centred:  # With no channels, it is more often a table of features.
+        return Leaf(path, "image", shape, dtype, channel_axes=channel_axes)
     return Leaf(path, "vector", shape, dtype, top if in_pixel_range and dtype == "uint8" else 1.0)
 
 

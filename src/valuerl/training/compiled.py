@@ -56,7 +56,7 @@ class CompiledCollector:
 
     def _leaves(self, observation: Any) -> Observation:
         return tuple(
-            leaf.pick(observation).reshape(-1, *leaf.shape).astype(leaf.stored_dtype)
+            leaf.stored(leaf.pick(observation).reshape(-1, *leaf.shape))
             for leaf in self._spaces.leaves
         )
 
@@ -75,7 +75,8 @@ class CompiledCollector:
         self, carry: Carry, actor: Model, dials: Array, keys: Array
     ) -> tuple[Carry, Trajectory]:
         """gymnax resets in the step that ends an episode. The replay wants a row for each."""
-        acted = act(self._agent, actor, carry.observation, None, dials)
+        mask = self._spaces.observed_mask(carry.observation)
+        acted = act(self._agent, actor, carry.observation, mask, dials)
         step = jax.vmap(self._env.step, (0, 0, 0, None))
         observation, state, reward, terminated, truncated, info = step(
             keys, carry.state, self._spaces.actions.to_env(acted.action), self._params
@@ -93,5 +94,7 @@ class CompiledCollector:
             going & truncated,
             carry.ended,
         )
+        if (mask := self._spaces.observed_mask(row.observation)) is not None:
+            row = row._replace(mask=self._spaces.final_mask(mask, row.terminated, row.truncated))
         state, observation = unless_resetting((state, self._leaves(observation)), carry[:2])
         return Carry(state, observation, row.terminated | row.truncated), Trajectory(*acted, row)

@@ -1,0 +1,192 @@
+"""A few steps before training, to find what would spoil a run without any error."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+
+from valuerl.envs import answers
+from valuerl.envs.base import Source
+from valuerl.envs.layers import layers
+from valuerl.envs.serial import check_distinct
+from valuerl.errors import UsageError
+from valuerl.spaces.described import Spaces
+from valuerl.spaces.origins import may_need_origin, with_origin
+
+MOMENTS = 5  # Of each copy: a reset and four steps.
+MOST_ROUNDS = 6
+PATIENCE_SECONDS = 0.1  # No round begins after this, so a slow simulator plays only one.
+CONFIRMATIONS = 4  # So that chance alone refuses no environment.
+
+
+class Moment(NamedTuple):
+    observation: list[np.ndarray]
+    outcome: tuple[Any, ...]
+
+
+def with_origins(source: Source, spaces: Spaces) -> Spaces:
+    """The spaces, with an origin for each reading that float32 would round away."""
+    if not any(map(may_need_origin, spaces.leaves)):
+        return spaces
+    with _global_randomness(0), source.opened() as env:
+        if source.instance:  # It may be a live system, so it gets no action.
+            moments = [next(_play(env, spaces, seed)) for seed in range(3)]
+        else:
+            moments = list(_until_an_error(_play(env, spaces, 0)))
+    leaves = [
+        with_origin(leaf, [moment.observation[i] for moment in moments])
+        for i, leaf in enumerate(spaces.leaves)
+    ]
+    return replace(spaces, leaves=tuple(leaves))
+
+
+def check_wrappers(source: Source, spaces: Spaces, is_scored: bool) -> Iterator[str]:
+    """Yields warnings of wrappers that learn. Refuses a known one if it would spoil a score."""
+    with source.opened() as env:
+        for layer in layers(env):
+            if isinstance(layer, gym.wrappers.NormalizeObservation) and layer.update_running_mean:
+                message = (
+                    "NormalizeObservation learns statistics that the policy would lack, so the "
+                    "policy would act wrongly in every other copy of the environment. Remove it "
+                    "and set normalize, which keeps the statistics in the policy."
+                )
+                if is_scored or not source.instance:
+                    raise UsageError(message)
+                yield message
+                return
+        if not source.instance and (name := _drifting_wrapper(env, spaces)):
+            yield (
+                f"The wrapper {name} gives different observations for the same seed. If it learns "
+                "statistics, the policy will lack them: use the setting normalize instead."
+            )
+
+
+def check_copies(source: Source, spaces: Spaces, side_by_side: bool) -> Iterator[str]:
+    """Yields a warning if the seed is ignored. Refuses copies that disturb each other."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    repeats = True
+    for seed in range(MOST_ROUNDS):
+        trial = _Trial(source.make, spaces, seed)
+        alone = trial.alone()
+        if repeats and trial.alone(global_seed=1) != alone:
+            repeats = False
+            yield (
+                f"{source.name} ignores its seed: two copies with the same seed and actions "
+                "answered differently, so this run can't be repeated. Unless that is its nature, "
+                "call super().reset(seed=seed) and draw only from self.np_random."
+            )
+        if side_by_side and trial.is_disturbed(alone):
+            raise UsageError(
+                f"Copies of {source.name} disturb each other: one answers differently while "
+                "another is in use. Keep its state on self, not in a global or a class attribute. "
+                "For a system of which there is only one, set num_envs=1 and eval_every=0."
+            )
+        if time.monotonic() > deadline:
+            return
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Each play has a new copy, since a sound one may carry something over between episodes."""
+
+    make: Callable[[], gym.Env]
+    spaces: Spaces
+    seed: int
+
+    def alone(self, global_seed: int = 0) -> list[Any]:
+        with _global_randomness(global_seed), self.make() as env:
+            return _comparable(_play(env, self.spaces, self.seed))
+
+    def is_disturbed(self, alone: list[Any]) -> bool:
+        beside = self._beside_another()
+        return beside != alone and all(
+            self.alone() == alone and self._beside_another() == beside for _ in range(CONFIRMATIONS)
+        )
+
+    def _beside_another(self) -> list[Any]:
+        with _global_randomness(0), self.make() as env:
+            with _global_randomness(1):
+                other = self.make()
+            with other:
+                check_distinct([env, other])
+                return _comparable(self._in_turns(env, other))
+
+    def _in_turns(self, env: gym.Env, other: gym.Env) -> Iterator[Moment]:
+        others = _until_an_error(_play(other, self.spaces, self.seed + MOST_ROUNDS))
+        for turn, moment in enumerate(_play(env, self.spaces, self.seed), 1):
+            yield moment
+            # Copies that share only a global generator each still follow their own rules.
+            with _global_randomness(turn):
+                next(others, None)
+
+
+def _play(env: gym.Env, spaces: Spaces, seed: int) -> Iterator[Moment]:
+    """Random legal actions, which depend on the seed alone."""
+    rng, actions, ended = np.random.default_rng(seed), spaces.actions, True
+    outcome: list[Any]
+    observation: Any = None
+    info: answers.Info = {}
+    for turn in range(MOMENTS):
+        if ended:
+            (observation, info), outcome = answers.reset(env, seed * MOMENTS + turn), []
+        else:
+            mask = answers.any_mask(env, observation, info) if actions.masked else None
+            observation, *outcome, info = answers.step(env, actions.sample(rng, mask))
+        ended = any(outcome[1:])
+        yield Moment([leaf.given(observation).copy() for leaf in spaces.leaves], tuple(outcome))
+
+
+def _until_an_error(moments: Iterator[Moment]) -> Iterator[Moment]:
+    """A broken step is for training to report, which knows the step and keeps what it learned."""
+    with suppress(Exception):
+        yield from moments
+
+
+def _comparable(moments: Iterator[Moment]) -> list[Any]:
+    # As bytes, in which NaN equals itself.
+    return [
+        [np.asarray(x, np.float64).tobytes() for x in (*observation, outcome)]
+        for observation, outcome in _until_an_error(moments)
+    ]
+
+
+def _drifting_wrapper(env: gym.Env, spaces: Spaces) -> str | None:
+    """The innermost wrapper whose first observation changes with use, while its input doesn't."""
+    stack = layers(env)
+    if all(type(layer).__module__.startswith("gymnasium.") for layer in stack[1:]):
+        return None
+
+    def first_observation(layer: gym.Env) -> Any:
+        with _global_randomness(0):
+            return deepcopy(answers.reset(layer, 0)[0])
+
+    def drifts(layer: gym.Env) -> bool:
+        before = first_observation(layer)
+        _comparable(islice(_play(env, spaces, 1), 2))
+        return not data_equivalence(before, first_observation(layer), exact=True)
+
+    if not drifts(env):
+        return None
+    culprit = next(filter(drifts, stack[:-1]), env)
+    return None if culprit is stack[0] else type(culprit).__name__
+
+
+@contextmanager
+def _global_randomness(seed: int) -> Iterator[None]:
+    """Seed NumPy's and Python's global generators, and leave them as they were."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
