@@ -1,5 +1,6 @@
 """Atari games, through ALE's native vector environment."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,12 +10,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from valuerl.envs.base import Source
+from valuerl.envs.base import Source, time_limit
+from valuerl.envs.layers import digests
 from valuerl.envs.native import NativePool, SingleEnv
 from valuerl.envs.pool import Pool
 from valuerl.envs.registered import registered_source
+from valuerl.envs.wrapping import wrapped
 from valuerl.errors import UsageError, unknown
 from valuerl.runtime import usable_cores
+from valuerl.settings.environment import Wrapping
 from valuerl.spaces.described import Spaces
 
 # What env_kwargs may change. Rewards stay raw, and a lost life never ends an episode: ALE's
@@ -30,6 +34,7 @@ OPTIONS = {
     "full_action_space": False,
     "max_num_frames_per_episode": 108_000,
 }
+USUAL_STICKY_ACTIONS = 0.25  # ALE's own, for an id that doesn't say.
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -68,6 +73,24 @@ class AtariSource(Source):
         return NativePool(partial(start_games, self.options), size, spaces)
 
 
+class NoopStart(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Starts each game after some idle frames. Without sticky actions, nothing else varies."""
+
+    def __init__(self, env: gym.Env, noop_max: int) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, noop_max=noop_max)
+        gym.Wrapper.__init__(self, env)
+        self._noop_max = noop_max
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        from ale_py import Action
+
+        _, info = self.env.reset(seed=seed, options=options)
+        ale = self.get_wrapper_attr("ale")
+        for _ in range(self.np_random.integers(self._noop_max + 1)):
+            ale.act(Action.NOOP)
+        return ale.getRAM(), info
+
+
 def atari_source(
     reference: str, spec: EnvSpec, kwargs: Mapping[str, Any], sticky: float | None
 ) -> Source:
@@ -76,22 +99,81 @@ def atari_source(
     ALEInterface.setLoggerMode(LoggerMode.Error)
     if "repeat_action_probability" in kwargs:
         raise UsageError("Set repeat_action_probability through the setting sticky_actions.")
-    sticky = spec.kwargs["repeat_action_probability"] if sticky is None else sticky
-    defaults = {"sticky_actions": sticky, "clip_rewards": True}
-    protocol = f"ALE, sticky actions {sticky:g}, whole games"
-    if kwargs.get("obs_type") == "ram":
-        source = registered_source(reference, spec, {**kwargs, "repeat_action_probability": sticky})
-        defaults["eval_max_steps"] = OPTIONS["max_num_frames_per_episode"]
-        return replace(source, protocol=f"{protocol}, RAM", defaults=defaults)
+    chosen = {name: x for name, x in spec.kwargs.items() if x is not None} | dict(kwargs)
+    if "game" not in chosen:
+        raise UsageError(f"{spec.id} is registered with no game.")
+    own_sticky = chosen.pop("repeat_action_probability", USUAL_STICKY_ACTIONS)
+    sticky = own_sticky if sticky is None else sticky
+    if chosen.get("obs_type") != "ram" and _is_bare_console(spec) and "frameskip" not in kwargs:
+        chosen.pop("frameskip", None)
+    build = _ram_source if chosen.get("obs_type") == "ram" else _pixel_source
+    source = build(reference, spec, chosen | {"repeat_action_probability": sticky})
+    return replace(
+        source,
+        protocol=f"ALE, sticky actions {sticky:g}, whole games, {source.protocol}",
+        defaults=source.defaults | {"sticky_actions": sticky, "clip_rewards": True},
+    )
 
-    for name, value in kwargs.items():
-        if name not in OPTIONS:
+
+def _is_bare_console(spec: EnvSpec) -> bool:
+    """ALE's older ids leave it to the preprocessing of pixels to skip frames."""
+    from ale_py.registration import rom_id_to_name
+
+    game = rom_id_to_name(str(spec.kwargs.get("game")))
+    return spec.id in (f"{game}{kind}-v{n}" for kind in ("", "NoFrameskip") for n in (0, 4))
+
+
+def _ram_source(reference: str, spec: EnvSpec, chosen: dict[str, Any]) -> Source:
+    noop_max = chosen.pop("noop_max", OPTIONS["noop_max"])
+    _check_option("noop_max", noop_max)
+    spec = replace(spec, kwargs={k: x for k, x in spec.kwargs.items() if k != "noop_max"})
+    source = registered_source(reference, spec, chosen)
+    frames = chosen.get("max_num_frames_per_episode", OPTIONS["max_num_frames_per_episode"])
+    return replace(
+        source,
+        make=partial(wrapped, source.make, [Wrapping(NoopStart, {"noop_max": noop_max})]),
+        protocol=f"RAM, up to {noop_max} no-ops first",
+        defaults=time_limit(frames),
+    )
+
+
+def _pixel_source(reference: str, spec: EnvSpec, chosen: dict[str, Any]) -> Source:
+    from ale_py import AtariEnv
+
+    for name in ("max_episode_steps", "additional_wrappers"):
+        if getattr(spec, name):
+            raise UsageError(
+                f"{spec.id} is registered with {name}, which ALE's native simulator lacks. Use "
+                "max_num_frames_per_episode, or the setting wrappers."
+            )
+    if (obs_type := chosen.pop("obs_type", "grayscale")) != "grayscale":
+        raise UsageError(f"Atari's obs_type may be 'grayscale' or 'ram', not {obs_type!r}.")
+    game = {name: chosen.pop(name) for name in ("game", "repeat_action_probability")}
+    ordinary = inspect.signature(AtariEnv).parameters
+    for name, value in chosen.items():
+        if name in OPTIONS:
+            _check_option(name, value)
+        elif name not in ordinary:
             raise unknown("key in env_kwargs for Atari pixels:", name, [*OPTIONS, "obs_type"])
-        if type(value) is not type(OPTIONS[name]):
-            raise UsageError(f"{name} in env_kwargs must be like {OPTIONS[name]}, not {value!r}.")
-    options = OPTIONS | dict(kwargs)
-    defaults["eval_max_steps"] = options["max_num_frames_per_episode"]
-    protocol += f", {options['frameskip']} frames a step, up to {options['noop_max']} no-ops first"
-    native = {"game": spec.kwargs["game"], "repeat_action_probability": sticky, **options}
-    make = partial(_single, native)
-    return AtariSource(make, spec.id, reference, protocol, None, defaults, options=native)
+        elif value != ordinary[name].default:
+            raise UsageError(
+                f"{spec.id} can't have {name}={value!r}: ALE's native simulator, which gives the "
+                f"pixels, has no {name}. Use obs_type='ram', or a function that makes the game."
+            )
+    options = game | {name: chosen.get(name, usual) for name, usual in OPTIONS.items()}
+    return AtariSource(
+        make=partial(_single, options),
+        name=spec.id,
+        id=reference,
+        protocol=f"{options['frameskip']} frames a step, up to {options['noop_max']} no-ops first",
+        solved_at=spec.reward_threshold,
+        defaults=time_limit(options["max_num_frames_per_episode"]),
+        fingerprint=digests(options),
+        options=options,
+    )
+
+
+def _check_option(name: str, value: Any) -> None:
+    usual = OPTIONS[name]
+    if type(value) is not type(usual) or (type(value) is int and value < (name != "noop_max")):
+        raise UsageError(f"Atari's {name} must be like {usual}, not {value!r}.")

@@ -16,6 +16,17 @@ from valuerl.imports import import_extra
 from valuerl.runtime import usable_cores
 from valuerl.spaces.described import Spaces
 
+# Keys of EnvPool's configuration that shape the pool, and not the environment.
+POOL_KEYS = {
+    "num_envs": "Use the setting num_envs.",
+    "seed": "Use the setting seed.",
+    "env_seed": "Use the setting seed.",
+    "batch_size": "All environments step together.",
+    "num_threads": "It follows from the cores.",
+    "max_num_players": "There is one player.",
+    "gym_reset_return_info": "It is always on.",
+}
+
 
 def _start(name: str, kwargs: dict[str, Any], seeds: list[int]) -> tuple[Any, Any]:
     threads = max(1, min(len(seeds), len(usable_cores()) - 1))  # One core is the learner's.
@@ -46,9 +57,20 @@ def envpool_source(name: str, kwargs: Mapping[str, Any]) -> Source:
     config = {} if name.startswith("ALE/") else envpool.make_spec(name).config._asdict()
     if not config or "repeat_action_probability" in config:
         raise UsageError("Atari runs on ALE's own native simulator. Use ALE/Game-v5 alone.")
-    for key in kwargs.keys() - config.keys():
-        raise unknown("key in env_kwargs for EnvPool:", key, config)
-    spec = envpool.make_spec(name, **kwargs)
+    if config["max_num_players"] > 1:
+        raise UsageError(f"EnvPool's {name} has several players, and valuerl trains one agent.")
+    for key in kwargs:
+        if key in POOL_KEYS:
+            raise UsageError(f"env_kwargs can't set EnvPool's {key}. {POOL_KEYS[key]}")
+        if key not in config:
+            raise unknown("key in env_kwargs for EnvPool:", key, config.keys() - POOL_KEYS.keys())
+    try:
+        spec = envpool.make_spec(name, **kwargs)
+    except (AssertionError, TypeError, ValueError, RuntimeError):
+        usual = {key: config[key] for key in kwargs}
+        raise UsageError(
+            f"EnvPool's {name} refuses env_kwargs {dict(kwargs)}. Its own values are {usual}."
+        ) from None
     with _quietly():
         spaces = spec.observation_space, spec.action_space
     threshold = getattr(spec.config, "reward_threshold", np.inf)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import blake2b
+from typing import Any
 
 import gymnasium as gym
 
@@ -29,16 +30,19 @@ def reward_changers(env: gym.Env) -> Iterator[str]:
 
 
 def fingerprint(env: gym.Env) -> dict[str, str]:
-    """What `gymnasium.make` was given, as digests: a keyword may be a secret."""
+    """Of what `gymnasium.make` was given, if it made this environment."""
     spec = env.unwrapped.spec
-    if spec is None:
-        return {}
-    digests = {}
-    for key, value in {**spec.kwargs, "id": spec.id, "time limit": step_limit(env)}.items():
+    return digests({**spec.kwargs, "id": spec.id, "time limit": step_limit(env)}) if spec else {}
+
+
+def digests(keywords: dict[str, Any]) -> dict[str, str]:
+    """Enough to tell that a keyword has changed. Its value may be a secret."""
+    found = {}
+    for key, value in keywords.items():
         with suppress(ValueError):  # What is not plain data can't be compared.
             if key != "render_mode":
-                digests[key] = blake2b(_text(plain(value)).encode(), digest_size=4).hexdigest()
-    return digests
+                found[key] = blake2b(_text(plain(value)).encode(), digest_size=4).hexdigest()
+    return found
 
 
 def _text(value: object) -> str:

@@ -72,6 +72,17 @@ def _needing_packages(spec: EnvSpec) -> Iterator[None]:
         # Gymnasium's own advice leaves out the compiler.
         advice = _GETTING_BOX2D if "Box2D" in str(error) else error
         raise UsageError(f"{spec.id} can't be made: {advice}") from None
+    except ImportError as error:
+        if not _is_gymnasiums(spec):
+            raise
+        raise UsageError(f"{spec.id} can't be made: {error}") from None
+
+
+def _is_gymnasiums(spec: EnvSpec) -> bool:
+    """A user's own environment keeps its traceback."""
+    entry = spec.entry_point
+    module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
+    return module.startswith(("gymnasium.", "ale_py."))
 
 
 def _make(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
@@ -80,7 +91,6 @@ def _make(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
         try:
             return gym.make(spec, **{"disable_env_checker": True} | kwargs)
         except (AssertionError, TypeError, ValueError, LookupError) as error:
-            # A user's own environment keeps its traceback.
-            if kwargs and str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+            if kwargs and _is_gymnasiums(spec):
                 raise UsageError(f"{spec.id} refuses env_kwargs {kwargs}: {error}") from None
             raise

@@ -1,6 +1,8 @@
 """Slow environments, stepped in worker processes."""
 
+import os
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
@@ -11,15 +13,13 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-import psutil
 from loky.backend import get_context
 
 from valuerl.envs.pool import EpisodeSeeds, Trace
+from valuerl.envs.processes import CLOSING_SECONDS, end_after, kill_family
 from valuerl.envs.serial import SerialPool
 from valuerl.errors import RunError, UsageError
 from valuerl.spaces.described import Spaces
-
-CLOSING_SECONDS = 10
 
 
 class WorkerTraceback(Exception):
@@ -40,10 +40,12 @@ class WorkerPool:
         # loky spawns without importing the main script again, so it needs no __main__ guard.
         context = get_context("loky")
         self._pipes, self._processes = [], []
+        self._is_interrupted = False
         for recipe in recipes:
             pipe, far_end = context.Pipe()
             self._pipes.append(pipe)
-            self._processes.append(context.Process(target=_serve, args=(far_end, recipe)))
+            arguments = far_end, recipe, os.getpid()
+            self._processes.append(context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             far_end.close()
 
@@ -67,12 +69,18 @@ class WorkerPool:
         return list(chain(*self._call("restore", arguments)))
 
     def close(self) -> None:
-        for pipe in self._pipes:
-            pipe.close()
-        for process in self._processes:
-            process.join(CLOSING_SECONDS)
-            if process.is_alive():
-                psutil.Process(process.pid).kill()
+        """Workers get a while to close their environments, unless they were left in a step."""
+        deadline = time.monotonic() + (0 if self._is_interrupted else CLOSING_SECONDS)
+        try:
+            for pipe in self._pipes:
+                pipe.close()
+            for process in self._processes:
+                process.join(max(0, deadline - time.monotonic()))
+        finally:  # A signal may end the wait.
+            for process in self._processes:
+                if process.is_alive():
+                    kill_family(process.pid)
+                    process.join()
 
     def _call(self, method: str, arguments: Iterable[tuple]) -> list[Any]:
         try:
@@ -81,6 +89,9 @@ class WorkerPool:
             answers = [pipe.recv() for pipe in self._pipes]
         except (EOFError, ConnectionError):
             raise RunError("An environment's worker process died.") from None
+        except KeyboardInterrupt:
+            self._is_interrupted = True
+            raise
         for share, (result, now) in zip(self._shares, answers, strict=True):
             if now is None:
                 raise _rebuilt(*result)
@@ -98,7 +109,8 @@ def _rebuilt(pickled: bytes, text: str) -> BaseException:
     return error
 
 
-def _serve(pipe: Connection, recipe: bytes) -> None:
+def _serve(pipe: Connection, recipe: bytes, parent: int) -> None:
+    end_after(parent, CLOSING_SECONDS)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # The trainer saves first, and then closes the pipe.
     with suppress(EOFError, ConnectionError):
