@@ -57,7 +57,7 @@ def _summarise(group: Group) -> Summary:
         group,
         estimates.mean(returns),
         estimates.iqm([returns]),
-        float(np.std(episodes)) if episodes else np.nan,
+        estimates.deviation(episodes),
         estimates.mean(group.finals("mean_clipped_return")),
         estimates.mean(group.finals("q_bias")),
         sum(solve is not None for solve in solves) if solves else None,

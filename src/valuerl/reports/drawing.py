@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from valuerl.reports.estimates import Estimate
+from valuerl.reports.fonts import font_style
 from valuerl.reports.text import one_line
 
 # Matplotlib's petroff10 colours, made for colour-vision deficiencies, with purple before grey.
@@ -47,7 +49,6 @@ _STYLE: dict[Any, Any] = {
     "xtick.bottom": False,  # The grid marks the same places.
     "ytick.left": False,
     "grid.color": "#e6e6e6",
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
 }
 _REFERENCE: dict[str, Any] = {"color": "#333333", "linestyle": (0, (4, 3)), "linewidth": 0.8}
 
@@ -93,7 +94,7 @@ def draw(chart: Chart, variants: Sequence[str]) -> Drawn:
     """A variant's place in `variants` gives it the same look in every chart."""
     looks = {variant: _look(index) for index, variant in enumerate(variants)}
     png, pdf = io.BytesIO(), io.BytesIO()
-    with _house_style():
+    with _house_style([*variants, *(panel.title for panel in chart.panels)]):
         figure = (_curves if chart.panels[0].curves else _intervals)(chart, looks)
         dpi = min(DOTS_PER_INCH, MOST_PIXELS / figure.get_figheight())
         figure.savefig(png, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
@@ -102,11 +103,12 @@ def draw(chart: Chart, variants: Sequence[str]) -> Drawn:
 
 
 @contextmanager
-def _house_style() -> Iterator[None]:
+def _house_style(names: Sequence[str]) -> Iterator[None]:
     with mpl.rc_context(), warnings.catch_warnings():
         mpl.rcdefaults()
         mpl.rcParams.update(_STYLE)
-        # A name may hold characters that the font lacks. The tables still show them.
+        mpl.rcParams.update(font_style(one_line("".join(names))))
+        # A name may hold characters that no installed font has. The tables still show them.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
@@ -190,9 +192,7 @@ def _grid(
 ) -> tuple[Figure, list[Axes]]:
     """Placed in inches, since a layout engine would double the time that a report takes."""
     (width, height), right, bottom = size, 0.25, 0.55
-    titles = [
-        textwrap.wrap(one_line(panel.title), int(width * 12), max_lines=3) for panel in chart.panels
-    ]
+    titles = [_wrapped(one_line(panel.title), width) for panel in chart.panels]
     top = 0.2 + _LINE_INCHES * max(map(len, titles))
     rows = math.ceil(len(titles) / columns)
     cell = left + width + right, top + height + bottom
@@ -208,6 +208,12 @@ def _grid(
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         all_axes.append(axes)
     return figure, all_axes
+
+
+def _wrapped(title: str, inches: float) -> list[str]:
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in title)
+    per_inch = 12 / (1 + wide / max(1, len(title)))  # A wide character takes the room of two.
+    return textwrap.wrap(title, int(inches * per_inch), max_lines=3)
 
 
 def _columns(panels: int, most: int) -> int:

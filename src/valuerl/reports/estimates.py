@@ -28,6 +28,14 @@ def mean(scores: np.ndarray) -> Estimate:
     return Estimate(float(centre), float(centre - margin), float(centre + margin))
 
 
+def deviation(scores: Sequence[float]) -> float:
+    """The standard deviation. Scores that differ only by rounding have none."""
+    if not scores:
+        return np.nan
+    spread = float(np.std(scores))
+    return 0.0 if spread < 1e-12 * np.abs(scores).max() else spread
+
+
 def mean_band(by_seed: pd.DataFrame) -> pd.DataFrame:
     """`mean` for each row, over the seeds that have a figure there."""
     centre, margin = by_seed.mean(axis=1), _margin(by_seed.std(axis=1), by_seed.count(axis=1))

@@ -74,7 +74,8 @@ def _description(summary: Summary) -> str:
     group, parts = summary.group, []
     if seeds := len(group.finals("mean_return")):
         score = with_interval(summary.final_return)
-        parts.append(f"the final raw return is {score}, from {counted(seeds, 'seed')}")
+        meaning = " (their mean, and its 95% interval)" if seeds > 1 else ""
+        parts.append(f"the final raw return is {score}, from {counted(seeds, 'seed')}{meaning}")
     if summary.solved is not None:
         tried = counted(len(group.solvers), "seed")
         parts.append(f"{summary.solved} of {tried} reached {number(group.solved_at)}")

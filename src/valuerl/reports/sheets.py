@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import Comparison, Pairing
-from valuerl.reports.estimates import Estimate
+from valuerl.reports.estimates import Estimate, deviation
 from valuerl.reports.results import SeedRun
 from valuerl.reports.text import for_csv
 from valuerl.runs.logs import COLUMNS
@@ -113,7 +112,7 @@ def _robustness_rows(run: SeedRun) -> list[Row]:
             "episodes": len(scored.returns),
             "capped_episodes": scored.capped_episodes,
             "mean_return": scored.mean_return,
-            "std_return": np.std(scored.returns),
+            "std_return": deviation(scored.returns),
             "mean_clipped_return": scored.mean_clipped_return,
         }
         for (kind, level), scored in run.sweep.items()

@@ -8,7 +8,15 @@ import numpy as np
 from valuerl.reports import estimates
 from valuerl.reports.analysis import NORMALISATION, Analysis, Summary
 from valuerl.reports.measures import DISTURBANCES
-from valuerl.reports.text import MISSING, for_latex, for_markdown, listed, number, with_interval
+from valuerl.reports.text import (
+    MISSING,
+    for_latex,
+    for_markdown,
+    listed,
+    number,
+    p_value,
+    with_interval,
+)
 
 _ROWS_ON_A_PAGE = 35
 _T_INTERVAL = "mean over seeds [95% t interval]"
@@ -91,7 +99,7 @@ def _final_scores(analysis: Analysis) -> Table:
         f"Each seed's kept policy on fresh episodes: {_T_INTERVAL}, standard deviation over all "
         "episodes, and interquartile mean [95% bootstrap interval]."
     )
-    header = ["Environment", "Variant", "Seeds", "Mean raw return", "Deviation", "IQM"]
+    header = ["Environment", "Variant", "Seeds", "Mean raw return", "Standard deviation", "IQM"]
     return Table("Final raw return", caption, header, rows)
 
 
@@ -177,8 +185,8 @@ def _comparisons(analysis: Analysis) -> Table:
             *(c.pairing.scope, c.measure.name, c.pairing.first, c.pairing.second),
             c.verdict if c.winner is None else f"favours {c.winner}",
             *map(number, c.pairing.means),
-            number(c.outcome.p) if c.outcome else MISSING,
-            number(c.adjusted_p),
+            p_value(c.outcome.p) if c.outcome else MISSING,
+            p_value(c.adjusted_p),
         ]
         for c in analysis.comparisons
     ]
