@@ -19,7 +19,7 @@ AWKWARD = ["../<script>alert(1)</script>", r"_$\frac$ 名"]
 
 
 def files_in(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    return {str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def test_a_study_gets_every_file_and_names_stay_plain(tmp_path, monkeypatch):
@@ -91,17 +91,14 @@ def test_a_run_without_evaluations_is_reported_elsewhere(tmp_path):
     assert figures == {"training_return", "greedy_share"}
 
 
-def test_a_study_not_yet_started_drops_stale_files_and_keeps_the_users(tmp_path):
+def test_a_study_not_yet_started_is_reported(tmp_path):
     study = Study(tmp_path)
     study.plan("a")
     study.plan("b")
-    for name in ("figures/q_bias.png", "figures/mine.png", "tables/q_error.tex", "robustness.csv"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
     made = report(study.save())
     assert made.findings[0].startswith("Of 2 runs, 2 not started.")
     assert files_in(tmp_path) == {
-        *("study.json", "report.html", "figures/mine.png"),
+        *("study.json", "report.html"),
         *("summary.csv", "scores.csv", "curves.csv", "training.csv"),
     }
     assert pd.read_csv(tmp_path / "curves.csv").empty

@@ -108,17 +108,13 @@ class RunFolder:
         write_json(self.record_file, content)
 
     def result(self) -> dict[str, Any] | None:
-        if not self.result_file.exists():
-            return None
-        result = read_json(self.result_file)
-        if missing := RESULT_KEYS - result.keys():
-            raise UsageError(f"{self.result_file} is damaged: it has no {min(missing)}.")
-        return result
+        return read_json(self.result_file) if self.result_file.exists() else None
 
     def sound_result(self) -> dict[str, Any] | None:
         """None for a damaged result too, which finishing the run again will mend."""
         with suppress(UsageError):
-            return self.result()
+            if (result := self.result()) and result.keys() >= RESULT_KEYS:
+                return result
         return None
 
 

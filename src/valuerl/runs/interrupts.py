@@ -18,6 +18,7 @@ ECHO_SECONDS = 0.2  # `timeout` and its like send one SIGTERM twice: to us, and 
 GRACE_SECONDS = 2.0  # To clean up in, after a second signal.
 _POLL: ContextVar[Callable[[], None] | None] = ContextVar("poll", default=None)
 _SUPERVISED: ContextVar[bool] = ContextVar("supervised", default=False)
+_LISTENERS: list[threading.Thread] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -64,9 +65,7 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         stack.callback(_POLL.reset, _POLL.set(poll))
         stack.enter_context(_handling(STOPPING, note))
-        interactive = hasattr(sys, "ps1")  # A prompt or a notebook has other work to lose.
-        if _in_main_thread() and not supervised and not interactive:
-            stack.enter_context(_exiting_if_stuck())
+        stack.enter_context(_exiting_if_stuck())
         yield poll
 
 
@@ -87,12 +86,17 @@ def supervised() -> Iterator[None]:
 def unwinding_on_sigterm() -> Iterator[None]:
     """Where SIGTERM would kill the process on the spot, let it clean up as Ctrl-C does."""
 
-    def stop(number: int, frame: Any) -> None:
-        signal.signal(number, signal.SIG_IGN)  # An echo must not cut the cleaning short.
-        raise Interrupted(number)
+    signals = _Signals()
 
-    fatal = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    with _handling([signal.SIGTERM] if fatal else [], stop):
+    def stop(number: int, frame: Any) -> None:
+        is_first = signals.first is None
+        if signals.insists(number) or is_first:  # An echo must not cut the cleaning short.
+            raise Interrupted(number)
+
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.enter_context(_handling([signal.SIGTERM], stop))
+            stack.enter_context(_exiting_if_stuck())
         yield
 
 
@@ -121,18 +125,13 @@ def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> It
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
-def _forget_the_listener() -> None:
-    """A forked child would tell its parent's listener of its own signals."""
-    if _POLL.get():
-        signal.set_wakeup_fd(-1)
-
-
-os.register_at_fork(after_in_child=_forget_the_listener)
-
-
 @contextmanager
 def _exiting_if_stuck() -> Iterator[None]:
     """A simulator that hangs in native code never lets a handler run, so a thread listens too."""
+    interactive = hasattr(sys, "ps1")  # A prompt or a notebook has other work to lose.
+    if interactive or _SUPERVISED.get() or not _in_main_thread():
+        yield
+        return
     hearing, telling = socket.socketpair()
     telling.setblocking(False)
     left = threading.Event()
@@ -147,11 +146,23 @@ def _exiting_if_stuck() -> Iterator[None]:
     listener = threading.Thread(target=listen, daemon=True)
     with hearing, telling:
         listener.start()
+        _LISTENERS.append(listener)
         previous = signal.set_wakeup_fd(telling.fileno())
         try:
             yield
         finally:
             signal.set_wakeup_fd(previous)
+            _LISTENERS.pop()
             left.set()
             telling.send(b"\0")
             listener.join()
+
+
+def _forget_the_listener() -> None:
+    """A forked child would tell its parent's listener of its own signals."""
+    if _LISTENERS:
+        signal.set_wakeup_fd(-1)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_the_listener)

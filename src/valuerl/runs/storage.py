@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -61,18 +61,16 @@ def clear_drafts(folder: Path) -> None:
             path.unlink()
 
 
-def publish(draft: Path, path: Path) -> None:
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Write to the yielded path. It takes the place of `path` only once it is whole on disk."""
     with writing(path), drafting(path.parent) as drafts:
-        yield drafts / path.name
-        publish(drafts / path.name, path)
+        yield (draft := drafts / path.name)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)  # A private file stays private.
+        draft.replace(path)
 
 
 def set_aside(paths: Iterable[Path], folder: Path) -> Path:
@@ -101,13 +99,22 @@ def _claim(path: Path) -> bool:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Make a folder at the yielded path. It takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".partial-{path.name}")
-    with writing(path):
-        shutil.rmtree(partial, ignore_errors=True)
-        yield partial
-        shutil.rmtree(path, ignore_errors=True)
-        partial.rename(path)
+    """Make a folder at the yielded path. It takes the place of `path` only once it is whole.
+
+    What the old folder has under a name that the new one nowhere has is the user's, and stays.
+    """
+    with writing(path), drafting(path.parent) as drafts:
+        yield (draft := drafts / "new")
+        if not path.exists():
+            draft.rename(path)
+            return
+        known = {entry.name for entry in draft.rglob("*")}
+        # Outside the drafts, so that no failure from here on deletes it.
+        old = set_aside([path], path.with_name(f"{path.name}-replaced")) / path.name
+        draft.rename(path)
+        for entry in [entry for entry in old.iterdir() if entry.name not in known]:
+            entry.rename(path / entry.name)
+        shutil.rmtree(old.parent)
 
 
 def check_format(version: int, path: Path) -> None:

@@ -1,7 +1,9 @@
 """Video files, written a frame at a time so that memory stays flat."""
 
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -9,7 +11,6 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from valuerl.imports import import_extra
-from valuerl.runtime import default_variables
 
 AddFrame = Callable[[Image.Image], None]
 
@@ -56,25 +57,52 @@ def _gif(path: Path, per_second: float) -> Iterator[AddFrame]:
 
 
 class _Mp4Frames:
-    def __init__(self, path: Path, per_second: float) -> None:
-        self._ffmpeg = import_extra("imageio_ffmpeg", "video")
-        self._path, self._per_second = path, per_second
-        self._stream: Any = None
+    """Runs ffmpeg itself, since imageio-ffmpeg's writer doesn't tell whether it succeeded."""
+
+    def __init__(self, path: Path, per_second: float, stack: ExitStack) -> None:
+        self._program = import_extra("imageio_ffmpeg", "video").get_ffmpeg_exe()
+        self._path, self._per_second, self._stack = path, per_second, stack
+        self._complaints = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._ffmpeg: Any = None
 
     def __call__(self, frame: Image.Image) -> None:
-        if self._stream is None:
-            # Absolute, or ffmpeg would read a name with a colon as an address.
-            self._stream = self._ffmpeg.write_frames(
-                str(self._path.absolute()), frame.size, fps=self._per_second, macro_block_size=2
-            )
-            # Or it starts ffmpeg by a full fork, which is unsafe beside JAX's threads.
-            with default_variables(IMAGEIO_FFMPEG_NO_PREVENT_SIGINT="1"):
-                next(self._stream)
-        self._stream.send(frame.tobytes())
+        if self._ffmpeg is None:
+            self._start(*frame.size)
+        try:
+            self._ffmpeg.stdin.write(frame.tobytes())
+        except BrokenPipeError:
+            self.finish()
+            raise
 
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
+    def finish(self) -> None:
+        self._ffmpeg.communicate()
+        if self._ffmpeg.returncode:
+            self._complaints.seek(0)
+            cause = self._complaints.readline().decode(errors="replace").strip()
+            raise OSError(f"ffmpeg failed: {cause or f'exit status {self._ffmpeg.returncode}'}")
+
+    def _start(self, width: int, height: int) -> None:
+        options = (
+            f"-v error -xerror -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._per_second}"
+            f" -i - -vf scale={width + width % 2}:{height + height % 2} -pix_fmt yuv420p -crf 25 -y"
+        )
+        # Absolute, or ffmpeg would read a name with a colon as an address.
+        command = [self._program, *options.split(), self._path.absolute()]
+        self._ffmpeg = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=self._complaints)
+        self._stack.callback(self._stop)
+
+    def _stop(self) -> None:
+        self._ffmpeg.kill()
+        self._ffmpeg.wait()
+        with suppress(BrokenPipeError):
+            self._ffmpeg.stdin.close()
+
+
+@contextmanager
+def _mp4(path: Path, per_second: float) -> Iterator[AddFrame]:
+    with ExitStack() as stack:
+        yield (frames := _Mp4Frames(path, per_second, stack))
+        frames.finish()
 
 
 class Format(NamedTuple):
@@ -85,5 +113,5 @@ class Format(NamedTuple):
 
 FORMATS = {
     ".gif": Format(_gif, 30, 3_000),
-    ".mp4": Format(lambda *given: closing(_Mp4Frames(*given)), 60, 100_000),
+    ".mp4": Format(_mp4, 60, 100_000),
 }
