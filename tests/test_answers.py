@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from probes import train
+from probes import train, trainer_for
 
 import valuerl
 from valuerl.agents.models import create_model
@@ -213,11 +214,40 @@ def test_a_mask_in_the_observation_holds_everywhere():
     assert replace(heedless, mask_in_observation=False).mismatch(spaces) is None
 
 
+def test_a_mask_in_a_gymnax_observation_holds():
+    spaces = pytest.importorskip("gymnax.environments.spaces")
+    from jax_probes import Loop
+
+    class Guarded(Loop):
+        """Pays the action's number, and allows only 1."""
+
+        def reset_env(self, key, params):
+            return {"action_mask": jnp.array([0.0, 1, 0])}, super().reset_env(key, params)[1]
+
+        def step_env(self, key, state, action, params):
+            _, state, _, *rest = super().step_env(key, state, action, params)
+            return self.reset_env(key, params)[0], state, action * 1.0, *rest
+
+        def action_space(self, params):
+            return spaces.Discrete(3)
+
+        def observation_space(self, params):
+            return spaces.Dict({"action_mask": spaces.Box(0, 1, (3,))})
+
+    with trainer_for(Guarded(), simulator="gymnax", warmup_steps=600) as trainer:
+        assert {episode[1] for episode in trainer.round()} == {3}
+
+
 @pytest.mark.parametrize("form", [property, lambda method: method, lambda _: [1, 0, 1]])
 def test_action_masks_may_be_a_method_or_an_attribute(form):
     kind = type("Masked", (Scripted,), {"action_masks": form(lambda self: [1, 0, 1])})
     now = after_a_step(lambda: gym.wrappers.TimeLimit(kind(), 5))
     assert now.mask.tolist() == [[True, False, True]]
+
+
+def test_an_error_in_a_mask_property_is_not_taken_for_no_mask():
+    with pytest.raises(AttributeError, match="legal"):
+        plan_new(type("Slip", (Scripted,), {"action_masks": property(lambda x: x.legal)}), {})
 
 
 @pytest.mark.parametrize("mask", [[0, -np.inf, 0], [0, -1e9, 0], [0, 1, 2], [1, np.nan, 0]])

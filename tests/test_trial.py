@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import NormalizeObservation
 from probes import train
+from test_answers import untrained
 
 import valuerl
 from valuerl.envs import trial
@@ -118,6 +119,18 @@ def test_a_sound_environment_passes_in_silence(env):
     assert warnings(env) == ""
 
 
+def test_an_id_may_declare_that_it_never_repeats(monkeypatch):
+    spec = EnvSpec("Live-v0", drawing(lambda: random.randrange(6)), nondeterministic=True)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    assert warnings(spec.id) == ""
+
+
+def test_evaluate_plays_copies_that_share_state_one_at_a_time():
+    policy = untrained(Dice)
+    sound, shared = (valuerl.evaluate(policy, x, episodes=8, max_steps=20) for x in (Dice, OneDie))
+    assert shared.returns == sound.returns
+
+
 def test_the_global_generators_are_left_as_they_were():
     def draws(between):
         np.random.seed(1)
@@ -140,7 +153,7 @@ def test_a_slow_simulator_plays_one_round_and_an_instance_none(monkeypatch):
     warnings(Counted())
     assert not actions
     warnings(Counted)
-    assert len(actions) == 16
+    assert len(actions) == 20
 
 
 def test_a_wrapper_that_learns_statistics_is_found():

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from valuerl.envs.layers import layers
 from valuerl.errors import UsageError
 from valuerl.spaces.described import MASK_KEY
 from valuerl.spaces.numbers import as_flag, one_number
@@ -66,11 +67,12 @@ def given_mask(env: gym.Env, info: Info) -> Any:
     """The action mask in `info`, or else from an `action_masks` method or attribute, or None."""
     if MASK_KEY in info:
         return info[MASK_KEY]
-    try:
-        masks = env.get_wrapper_attr("action_masks")
-    except AttributeError:
-        return None
-    return masks() if callable(masks) else masks
+    for layer in reversed(layers(env)):
+        # The class first, or an AttributeError inside a property would pass for no mask.
+        if hasattr(type(layer), "action_masks") or hasattr(layer, "action_masks"):
+            masks = layer.action_masks  # type: ignore[attr-defined]
+            return masks() if callable(masks) else masks
+    return None
 
 
 def any_mask(env: gym.Env, observation: Any, info: Info) -> Any:

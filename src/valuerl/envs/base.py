@@ -30,6 +30,11 @@ class Source:
     instance: gym.Env | None = None
     fingerprint: dict[str, str] = field(default_factory=dict)  # Of what it is made with.
 
+    @property
+    def is_copied_in_python(self) -> bool:
+        """Not a native simulator, whose copies are sound, nor an instance, which has none."""
+        return type(self) is Source and self.instance is None
+
     def opened(self) -> AbstractContextManager[gym.Env]:
         """An environment to look at. An instance stays open afterwards."""
         return nullcontext(self.instance) if self.instance else self.make()

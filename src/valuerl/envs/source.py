@@ -30,7 +30,7 @@ def make_env(
     **env_kwargs: Any,
 ) -> gym.Env:
     """One environment, with observations as a policy trained on this id expects them."""
-    return find_source(env, simulator, env_kwargs, sticky_actions, wrappers).make()
+    return _source(env, simulator, env_kwargs, sticky_actions, wrappers).make()
 
 
 def find_source(
@@ -40,7 +40,16 @@ def find_source(
     sticky_actions: float | None = None,
     wrappers: Any = (),
 ) -> Source:
-    kwargs = kwargs or {}
+    return _inspected(_source(env, simulator, kwargs or {}, sticky_actions, wrappers))
+
+
+def _source(
+    env: EnvLike,
+    simulator: str | None,
+    kwargs: Mapping[str, Any],
+    sticky_actions: float | None,
+    wrappers: Any,
+) -> Source:
     found = found_wrappers(wrappers or ())  # First, since their package may register the id.
     if simulator is None and isinstance(env, str) and env.endswith("-MinAtar"):
         simulator = "gymnasium" if env in gym.registry else "gymnax"
@@ -60,7 +69,7 @@ def find_source(
             raise UsageError("simulator envpool takes an environment's id.")
         source = envpool_source(env, kwargs)
     else:
-        return _inspected(_in_wrappers(_gymnasium_source(env, kwargs, sticky_actions), found))
+        return _in_wrappers(_gymnasium_source(env, kwargs, sticky_actions), found)
     source = replace(source, defaults=source.defaults | {"simulator": simulator})
     return _scored_on_gymnasium(source, kwargs)
 

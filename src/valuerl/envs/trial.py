@@ -22,7 +22,7 @@ from valuerl.spaces.described import Spaces
 from valuerl.spaces.origins import may_need_origin, with_origin
 
 MOMENTS = 5  # Of each copy: a reset and four steps.
-MOST_ROUNDS = 6
+MOST_ROUNDS = 3
 PATIENCE_SECONDS = 0.1  # No round begins after this, so a slow simulator plays only one.
 CONFIRMATIONS = 4  # So that chance alone refuses no environment.
 
@@ -50,6 +50,8 @@ def with_origins(source: Source, spaces: Spaces) -> Spaces:
 
 def check_wrappers(source: Source, spaces: Spaces, is_scored: bool) -> Iterator[str]:
     """Yields warnings of wrappers that learn. Refuses a known one if it would spoil a score."""
+    if type(source) is not Source:
+        return
     with source.opened() as env:
         for layer in layers(env):
             if isinstance(layer, gym.wrappers.NormalizeObservation) and layer.update_running_mean:
@@ -69,26 +71,23 @@ def check_wrappers(source: Source, spaces: Spaces, is_scored: bool) -> Iterator[
             )
 
 
-def check_copies(source: Source, spaces: Spaces, side_by_side: bool) -> Iterator[str]:
-    """Yields a warning if the seed is ignored. Refuses copies that disturb each other."""
+def ignores_seed(source: Source, spaces: Spaces) -> bool:
+    """Whether like copies answer differently, and their spec doesn't say that they would."""
+    if all(trial.alone() == trial.alone(global_seed=1) for trial in _rounds(source, spaces)):
+        return False
+    with source.opened() as env:
+        return not (env.unwrapped.spec and env.unwrapped.spec.nondeterministic)
+
+
+def shares_state(source: Source, spaces: Spaces) -> bool:
+    """Whether a copy answers differently while another is in use."""
+    return any(trial.is_disturbed() for trial in _rounds(source, spaces))
+
+
+def _rounds(source: Source, spaces: Spaces) -> Iterator["_Trial"]:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    repeats = True
-    for seed in range(MOST_ROUNDS):
-        trial = _Trial(source.make, spaces, seed)
-        alone = trial.alone()
-        if repeats and trial.alone(global_seed=1) != alone:
-            repeats = False
-            yield (
-                f"{source.name} ignores its seed: two copies with the same seed and actions "
-                "answered differently, so this run can't be repeated. Unless that is its nature, "
-                "call super().reset(seed=seed) and draw only from self.np_random."
-            )
-        if side_by_side and trial.is_disturbed(alone):
-            raise UsageError(
-                f"Copies of {source.name} disturb each other: one answers differently while "
-                "another is in use. Keep its state on self, not in a global or a class attribute. "
-                "For a system of which there is only one, set num_envs=1 and eval_every=0."
-            )
+    for seed in range(MOST_ROUNDS if source.is_copied_in_python else 0):
+        yield _Trial(source.make, spaces, seed)
         if time.monotonic() > deadline:
             return
 
@@ -105,8 +104,8 @@ class _Trial:
         with _global_randomness(global_seed), self.make() as env:
             return _comparable(_play(env, self.spaces, self.seed))
 
-    def is_disturbed(self, alone: list[Any]) -> bool:
-        beside = self._beside_another()
+    def is_disturbed(self) -> bool:
+        alone, beside = self.alone(), self._beside_another()
         return beside != alone and all(
             self.alone() == alone and self._beside_another() == beside for _ in range(CONFIRMATIONS)
         )

@@ -12,7 +12,7 @@ from valuerl.agents.build import build_agent
 from valuerl.agents.rules import Rule, import_rule, is_rule
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
-from valuerl.envs.trial import check_copies, check_wrappers, with_origins
+from valuerl.envs.trial import check_wrappers, ignores_seed, shares_state, with_origins
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.imports import check_stored_reference, import_extra
@@ -151,19 +151,26 @@ def plan_stored(
 
 
 def _trial(source: Source, scored: Source | None, spaces: Spaces, s: Resolved) -> Iterator[str]:
-    """Warnings about environments that step in Python. What would spoil the run is refused."""
-    if type(source) is not Source:
-        return
+    """Yields warnings, and refuses what would spoil the run."""
     evaluates = bool(s.eval_every or s.final_episodes)
     yield from check_wrappers(source, spaces, evaluates)
-    if scored and scored is not source and type(scored) is Source:
+    if scored and scored is not source:
         yield from check_wrappers(scored, spaces, evaluates)
-    if not source.instance:
-        if s.env_workers:  # Evaluation has workers of its own.
-            copies = max(s.num_envs, min(s.eval_episodes, MOST_SLOTS) if evaluates else 0)
-        else:
-            copies = s.num_envs + (evaluates and scored is source)
-        yield from check_copies(source, spaces, side_by_side=copies > max(1, s.env_workers))
+    eval_slots = min(s.eval_episodes, MOST_SLOTS) if evaluates and scored is source else 0
+    # Evaluation has workers of its own, or else shares this process with training.
+    copies = max(s.num_envs, eval_slots) if s.env_workers else s.num_envs + eval_slots
+    if copies > max(1, s.env_workers) and shares_state(source, spaces):
+        raise UsageError(
+            f"Copies of {source.name} disturb each other: one answers differently while another "
+            "is in use. Keep its state on self, not in a global or a class attribute. For a "
+            "system of which there is only one, set num_envs=1 and eval_every=0."
+        )
+    if ignores_seed(source, spaces):
+        yield (
+            f"{source.name} ignores its seed: two copies with the same seed and actions answered "
+            "differently, so this run can't be repeated. Unless that is its nature, call "
+            "super().reset(seed=seed) and draw only from self.np_random."
+        )
 
 
 def _compare(folder: RunFolder, source: Source) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
+from valuerl.envs.trial import shares_state
 from valuerl.envs.wrappers import ActionDisturb, StateNoise
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
@@ -62,8 +63,10 @@ def evaluate(
         protocol += f", state noise {options.state_noise:g}"
     if options.action_disturb:
         protocol += f", action disturbance {options.action_disturb:g}"
-    source = replace(source, make=partial(_disturbed, source.make, options))
     slots = 1 if source.instance else min(options.episodes, MOST_SLOTS)
+    if slots > 1 and shares_state(source, policy.spaces):
+        slots = 1
+    source = replace(source, make=partial(_disturbed, source.make, options))
     with closing(source.episode_pool(slots, policy.spaces)) as pool:
         return Evaluator(pool, protocol).evaluate(
             policy, options.episodes, options.seed, Stream.USER_EVALUATION

@@ -66,7 +66,7 @@ def _wrapping(entry: Any) -> Wrapping:
     if isinstance(entry, partial) and not entry.args:
         with suppress(ValueError):  # With keywords that can't be stored, it is just a function.
             return _wrapping({entry.func: entry.keywords})
-    wrapper, kwargs = entry, {}
+    wrapper, kwargs = entry, dict[str, Any]()
     if isinstance(entry, Mapping) and len(entry) == 1:
         ((wrapper, kwargs),) = entry.items()
     is_named = isinstance(wrapper, str) and ":" in wrapper.strip(":")

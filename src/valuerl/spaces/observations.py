@@ -88,6 +88,8 @@ class Leaf:
             and observation.shape == self.shape
         ):
             return observation
+        if type(observation) is int and self._is_one_category and abs(observation) < 2**31:
+            return np.array(observation, np.int32)
         given = self.given(observation, may_be_batch)
         if given.dtype == self.stored_dtype and not self.origin:
             return given
@@ -122,6 +124,10 @@ class Leaf:
     def _ready_dtype(self) -> np.dtype | None:
         """The dtype of a whole observation that needs no converting, if there is one."""
         return None if self.path or self.origin else self.stored_dtype
+
+    @cached_property
+    def _is_one_category(self) -> bool:
+        return self.kind == "category" and self.path == self.shape == ()
 
     def fault(self, batch: np.ndarray) -> str | None:
         """What is wrong with a batch of this leaf, if anything."""
