@@ -2,11 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -18,6 +17,7 @@ from valuerl.envs.base import Source
 from valuerl.envs.layers import layers
 from valuerl.envs.serial import check_distinct
 from valuerl.errors import UsageError
+from valuerl.seeds import Stream, episode_seed
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.origins import may_need_origin, with_origin
 
@@ -38,9 +38,9 @@ def with_origins(source: Source, spaces: Spaces) -> Spaces:
         return spaces
     with _global_randomness(0), source.opened() as env:
         if source.instance:  # It may be a live system, so it gets no action.
-            moments = [next(_play(env, spaces, seed)) for seed in range(3)]
+            moments = [next(_play(env, spaces, [seed])) for seed in range(3)]
         else:
-            moments = list(_until_an_error(_play(env, spaces, 0)))
+            moments = list(_until_an_error(_play(env, spaces, range(MOMENTS))))
     leaves = [
         with_origin(leaf, [moment.observation[i] for moment in moments])
         for i, leaf in enumerate(spaces.leaves)
@@ -79,15 +79,18 @@ def ignores_seed(source: Source, spaces: Spaces) -> bool:
         return not (env.unwrapped.spec and env.unwrapped.spec.nondeterministic)
 
 
-def shares_state(source: Source, spaces: Spaces) -> bool:
-    """Whether a copy answers differently while another is in use."""
-    return any(trial.is_disturbed() for trial in _rounds(source, spaces))
+def shares_state(source: Source, spaces: Spaces, seed: int, stream: Stream) -> bool:
+    """Whether a copy answers differently while another plays episodes of its own."""
+    return any(
+        trial.is_disturbed([episode_seed(seed, stream, -1, trial.turn, k) for k in range(MOMENTS)])
+        for trial in _rounds(source, spaces)
+    )
 
 
 def _rounds(source: Source, spaces: Spaces) -> Iterator["_Trial"]:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    for seed in range(MOST_ROUNDS if source.is_copied_in_python else 0):
-        yield _Trial(source.make, spaces, seed)
+    for turn in range(MOST_ROUNDS if source.is_copied_in_python else 0):
+        yield _Trial(source.make, spaces, turn)
         if time.monotonic() > deadline:
             return
 
@@ -98,44 +101,51 @@ class _Trial:
 
     make: Callable[[], gym.Env]
     spaces: Spaces
-    seed: int
+    turn: int  # Of the rounds, which differ in their actions.
 
     def alone(self, global_seed: int = 0) -> list[Any]:
         with _global_randomness(global_seed), self.make() as env:
-            return _comparable(_play(env, self.spaces, self.seed))
+            return _comparable(self._watched(env))
 
-    def is_disturbed(self) -> bool:
-        alone, beside = self.alone(), self._beside_another()
+    def is_disturbed(self, others_seeds: Sequence[int]) -> bool:
+        alone, beside = self.alone(), self._beside_another(others_seeds)
         return beside != alone and all(
-            self.alone() == alone and self._beside_another() == beside for _ in range(CONFIRMATIONS)
+            self.alone() == alone and self._beside_another(others_seeds) == beside
+            for _ in range(CONFIRMATIONS)
         )
 
-    def _beside_another(self) -> list[Any]:
+    def _watched(self, env: gym.Env) -> Iterator[Moment]:
+        return _play(env, self.spaces, [0] * MOMENTS, self.turn)
+
+    def _beside_another(self, seeds: Sequence[int]) -> list[Any]:
         with _global_randomness(0), self.make() as env:
             with _global_randomness(1):
                 other = self.make()
             with other:
                 check_distinct([env, other])
-                return _comparable(self._in_turns(env, other))
-
-    def _in_turns(self, env: gym.Env, other: gym.Env) -> Iterator[Moment]:
-        others = _until_an_error(_play(other, self.spaces, self.seed + MOST_ROUNDS))
-        for turn, moment in enumerate(_play(env, self.spaces, self.seed), 1):
-            yield moment
-            # Copies that share only a global generator each still follow their own rules.
-            with _global_randomness(turn):
-                next(others, None)
+                others = _until_an_error(_play(other, self.spaces, seeds, MOST_ROUNDS + self.turn))
+                return _comparable(_in_turns(self._watched(env), others))
 
 
-def _play(env: gym.Env, spaces: Spaces, seed: int) -> Iterator[Moment]:
-    """Random legal actions, which depend on the seed alone."""
-    rng, actions, ended = np.random.default_rng(seed), spaces.actions, True
+def _in_turns(moments: Iterator[Moment], others: Iterator[Moment]) -> Iterator[Moment]:
+    for turn, moment in enumerate(moments, 1):
+        yield moment
+        # Copies that share only a global generator each still follow their own rules.
+        with _global_randomness(turn):
+            next(others, None)
+
+
+def _play(
+    env: gym.Env, spaces: Spaces, seeds: Sequence[int], action_seed: int = 0
+) -> Iterator[Moment]:
+    """A moment for each seed: a random legal action, or where one is due a reset with that seed."""
+    rng, actions, ended = np.random.default_rng(action_seed), spaces.actions, True
     outcome: list[Any]
     observation: Any = None
     info: answers.Info = {}
-    for turn in range(MOMENTS):
+    for seed in seeds:
         if ended:
-            (observation, info), outcome = answers.reset(env, seed * MOMENTS + turn), []
+            (observation, info), outcome = answers.reset(env, seed), []
         else:
             mask = answers.any_mask(env, observation, info) if actions.masked else None
             observation, *outcome, info = answers.step(env, actions.sample(rng, mask))
@@ -169,7 +179,7 @@ def _drifting_wrapper(env: gym.Env, spaces: Spaces) -> str | None:
 
     def drifts(layer: gym.Env) -> bool:
         before = first_observation(layer)
-        _comparable(islice(_play(env, spaces, 1), 2))
+        _comparable(_play(env, spaces, [1, 2]))
         return not data_equivalence(before, first_observation(layer), exact=True)
 
     if not drifts(env):

@@ -21,6 +21,7 @@ from valuerl.runs.evaluator import MOST_SLOTS
 from valuerl.runs.folder import Record, RunFolder, package_versions
 from valuerl.runs.policy import Conditions, load
 from valuerl.runs.scoring import check_fit
+from valuerl.seeds import Stream
 from valuerl.settings import recipes
 from valuerl.settings.environment import wrappings
 from valuerl.settings.resolve import Resolved, Task, check_given, resolve
@@ -159,7 +160,7 @@ def _trial(source: Source, scored: Source | None, spaces: Spaces, s: Resolved) -
     eval_slots = min(s.eval_episodes, MOST_SLOTS) if evaluates and scored is source else 0
     # Evaluation has workers of its own, or else shares this process with training.
     copies = max(s.num_envs, eval_slots) if s.env_workers else s.num_envs + eval_slots
-    if copies > max(1, s.env_workers) and shares_state(source, spaces):
+    if copies > max(1, s.env_workers) and shares_state(source, spaces, s.seed, Stream.EVALUATION):
         raise UsageError(
             f"Copies of {source.name} disturb each other: one answers differently while another "
             "is in use. Keep its state on self, not in a global or a class attribute. For a "

@@ -64,7 +64,7 @@ def evaluate(
     if options.action_disturb:
         protocol += f", action disturbance {options.action_disturb:g}"
     slots = 1 if source.instance else min(options.episodes, MOST_SLOTS)
-    if slots > 1 and shares_state(source, policy.spaces):
+    if slots > 1 and shares_state(source, policy.spaces, options.seed, Stream.USER_EVALUATION):
         slots = 1
     source = replace(source, make=partial(_disturbed, source.make, options))
     with closing(source.episode_pool(slots, policy.spaces)) as pool:

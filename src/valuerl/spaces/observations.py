@@ -98,7 +98,9 @@ class Leaf:
         with np.errstate(invalid="ignore") if given.dtype.kind == "f" else nullcontext():
             stored = self.stored(given)
         if np.count_nonzero(stored != given):  # Fractions don't survive in a space of bytes.
-            raise Misfit(f"{self.name} holds values that are not {self.dtype}")
+            raise Misfit(
+                f"{self.name} holds values that are not {self.dtype}, and don't fit its type"
+            )
         return stored
 
     def stored(self, given: Shaped[Array, "..."]) -> Shaped[Array, "..."]:
