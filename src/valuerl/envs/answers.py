@@ -70,7 +70,7 @@ def given_mask(env: gym.Env, info: Info) -> Any:
     for layer in reversed(layers(env)):
         # The class first, or an AttributeError inside a property would pass for no mask.
         if hasattr(type(layer), "action_masks") or hasattr(layer, "action_masks"):
-            masks = layer.action_masks  # type: ignore[attr-defined]
+            masks = layer.action_masks
             return masks() if callable(masks) else masks
     return None
 

@@ -183,7 +183,8 @@ def _compare(folder: RunFolder, source: Source) -> Iterator[str]:
     if before and now and changed:
         raise UsageError(
             f"This environment differs from the run's in its {', '.join(changed)}, and resume "
-            "can't change that. Give it as it was, or train a new run."
+            "can't change that. Give it as it was. If the change is harmless, pass as env a "
+            "function that builds it without gymnasium.make."
         )
     if source.id is None:
         yield (
