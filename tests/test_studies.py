@@ -19,7 +19,8 @@ from valuerl.studies.catalog import builtin_names
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import plan_jobs
 from valuerl.studies.sharing import Machine
-from valuerl.studies.work import is_done, work_together
+from valuerl.studies.stored import is_finished
+from valuerl.studies.work import work_together
 
 SMALL = TINY | {"envs": ["CartPole-v1"], "seeds": 1, "algo": "dqn"}
 FILE = 'envs = ["CartPole-v1"]\nseeds = 2\nsteps = 3_000_000\n[variants."Écart"]\nalgo = "dqn"\n'
@@ -49,7 +50,8 @@ def test_a_study_continues_and_never_mixes_settings():
     assert [job.name == result.parent.name for job in (*more, *other)] == [True, False, False]
     study(SMALL, out="b")
     (job,) = plan_jobs(read_study(SMALL))[0]
-    assert is_done(job, result.parent) and not is_done(replace(job, steps=500), result.parent)
+    assert is_finished(job, result.parent)
+    assert not is_finished(replace(job, steps=500), result.parent)
     assert (result.stat().st_mtime_ns, result.read_bytes()) == before
     assert Path("b/runs", result.parent.name, "result.json").read_bytes() == before[1]
 

@@ -85,6 +85,11 @@ def _description(summary: Summary) -> str:
 
 
 def _cautions(results: Results) -> Iterator[str]:
+    if copied := {r.entry.folder: r.entry.copied_from for r in results.runs if r.entry.copied_from}:
+        yield (
+            f"This study reuses {counted(len(copied), 'run')} from "
+            f"{listed(dict.fromkeys(copied.values()))}, with the same settings and code."
+        )
     for env, groups in results.by_env.items():
         users: dict[str, dict[str, None]] = {}
         for group in groups:

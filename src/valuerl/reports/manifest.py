@@ -23,6 +23,8 @@ class Entry(BaseModel):
     folder: str  # Relative to the study. It may not exist yet, and variants may share it.
     error: str | None = None  # Why the run failed, if it did.
     robustness: list[Disturbance] = []
+    made_from: dict[str, str] = {}  # A digest of each part of what decides its result.
+    copied_from: str | None = None  # The study beside this one that trained it.
 
 
 class Manifest(BaseModel):

@@ -25,6 +25,18 @@ def read_results(path: Path) -> Results:
     return Results(manifest.name, manifest.description, groups, variants)
 
 
+def check_finished(folder: RunFolder) -> None:
+    """Raise unless a report can read this as a finished run."""
+    with reading(folder.result_file):
+        Result(**read_json(folder.result_file))
+    _read_logs(folder.path, folder.record(), finished=True)
+
+
+def read_scored(path: Path) -> Scored:
+    with reading(path):
+        return Scored(**read_json(path))
+
+
 def _manifest_of(path: Path) -> Manifest:
     """A lone run is a study of one."""
     if (path / MANIFEST).is_file():
@@ -100,8 +112,7 @@ def _read_sweep(folder: Path, entry: Entry) -> tuple[dict[tuple[str, float], Sco
     for disturbance in entry.robustness:
         if (path := folder / disturbance.file).exists():
             try:
-                with reading(path):
-                    sweep[disturbance.kind, disturbance.level] = Scored(**read_json(path))
+                sweep[disturbance.kind, disturbance.level] = read_scored(path)
             except UsageError as error:
                 faults.append(str(error))
     return sweep, faults

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +22,7 @@ from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
 from valuerl.runs.policy import Policy, load
 from valuerl.runs.progress import Display, display_for
 from valuerl.runs.runner import Callback, Runner
-from valuerl.runs.storage import reading
+from valuerl.runs.storage import Damaged, reading
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,14 @@ def resume(
     env: EnvLike | None = None,
     eval_env: EnvLike | None = None,
     algo: Algo | None = None,
+    wrappers: Sequence[Any] | None = None,
     callback: Callback | None = None,
     progress: bool | Display = True,
 ) -> Run:
     """Continue a run from its last checkpoint, to its budget or to `steps` in total.
 
     `steps` may be less than the budget, down to the steps already taken.
-    Give `env`, `eval_env` and `algo` again if the run can't rebuild them from their names.
+    Give `env`, `eval_env`, `algo` and `wrappers` again if the run can't rebuild them by name.
     """
     folder = RunFolder.open(run)
     with ExitStack() as stack:
@@ -101,7 +103,7 @@ def resume(
         record, result = folder.record(), folder.sound_result()
         if result and steps is None:
             return _finished(folder)
-        plan = plan_stored(folder, steps, env, eval_env, algo)
+        plan = plan_stored(folder, steps, env, eval_env, algo, wrappers)
         s, budget = plan.record.settings, record.settings.steps
         taken = result["steps"] if result else _saved_steps(folder)
         # A run ends with a whole round, so it may pass its budget by that much.
@@ -109,11 +111,11 @@ def resume(
             raise UsageError(f"steps is the run's total, and can't fall below its {taken:,}.")
         if result and s.steps <= taken:
             return _finished(folder)
-        if has_lost_its_checkpoint(folder):
-            raise UsageError(
+        if _has_lost_its_checkpoint(folder):
+            raise Damaged(
                 f"{folder.path} has no checkpoint to go on from, and a fresh start would replace "
                 "its policy and its logs. Train again in another folder."
-            )
+            ).at(folder.checkpoint_folder)
         stack.enter_context(on_device(plan.record, plan.replay_bytes))
         _runner(plan, folder, progress, callback, stack).run(lift_early_stop=bool(result))
     return _finished(folder)
@@ -128,7 +130,7 @@ def drop_replay(run: PathLike) -> None:
         Checkpoints(folder.checkpoint_folder).drop_replay()
 
 
-def has_lost_its_checkpoint(folder: RunFolder) -> bool:
+def _has_lost_its_checkpoint(folder: RunFolder) -> bool:
     trained = folder.policy_file.exists() or folder.result_file.exists()
     return trained and not Checkpoints(folder.checkpoint_folder).state_file.exists()
 
@@ -152,6 +154,8 @@ def _runner(
     )
     if lacks_its_gpu(plan.record):
         display.say("JAX finds no GPU, so this run goes on with the CPU.")
+    for warning in plan.warnings:
+        display.say(warning)
     stack.push(_pointing_to_resume(folder))
     return Runner(plan, folder, display, callback, stack)
 

@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import psutil
+from valuerl.envs.processes import kill_family
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
 ECHO_SECONDS = 0.2  # `timeout` and its like send one SIGTERM twice: to us, and to our group.
@@ -98,17 +98,6 @@ def unwinding_on_sigterm() -> Iterator[None]:
             stack.enter_context(_handling([signal.SIGTERM], stop))
             stack.enter_context(_exiting_if_stuck())
         yield
-
-
-def kill_family(pid: int) -> None:
-    """Kill all that a process started, and then the process, unless it is this one."""
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        for member in process.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-        if pid != os.getpid():
-            process.kill()
 
 
 def _in_main_thread() -> bool:

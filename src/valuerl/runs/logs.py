@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from valuerl.errors import UsageError
-from valuerl.runs.storage import writing
+from valuerl.runs.storage import Damaged, writing
 
 _EPISODE = "episode return clipped_return length capped q_bias q_bias_steps q_bias_visited"
 COLUMNS = {
@@ -40,7 +39,8 @@ class Logs:
         self._sizes = {name: sizes.get(name, 0) for name in COLUMNS}
         for name, path in self._paths.items():
             if self._sizes[name] > (path.stat().st_size if path.exists() else 0):
-                raise UsageError(f"{path} is damaged: it is shorter than at the last checkpoint.")
+                message = f"{path} is damaged: it is shorter than at the last checkpoint."
+                raise Damaged(message).at(path)
             if not self._sizes[name]:
                 self.add(name, [COLUMNS[name].split()])
 

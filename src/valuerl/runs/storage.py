@@ -22,6 +22,16 @@ FORMAT = 1
 PARTIAL = ".partial-"
 
 
+class Damaged(UsageError):
+    """A stored file is missing, or what it holds makes no sense."""
+
+    path: Path
+
+    def at(self, path: Path) -> "Damaged":
+        self.path = path
+        return self
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name the cause if the disk refuses."""
@@ -39,10 +49,12 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
+    except FileNotFoundError:
+        raise Damaged(f"Can't read {path}: it is missing.").at(path) from None
     except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror or 'it is missing'}.") from None
+        raise UsageError(f"Can't read {path}: {error.strerror or error}.") from None
     except (SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
+        raise Damaged(f"{path} is damaged: {str(error).splitlines()[0]}").at(path) from None
 
 
 @contextmanager

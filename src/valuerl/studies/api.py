@@ -1,6 +1,7 @@
 """Running a study."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from valuerl.errors import UsageError
-from valuerl.reports.manifest import MANIFEST, Entry, Manifest
+from valuerl.reports.manifest import Entry, Manifest
+from valuerl.reports.text import counted, listed
 from valuerl.runs.folder import PathLike, RunFolder, locked, slug
 from valuerl.runs.interrupts import Interrupted, deferred_interrupts
 from valuerl.runs.progress import Display, display_for
@@ -20,7 +21,15 @@ from valuerl.studies.cluster import run_on_ray
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import Job, plan_jobs
 from valuerl.studies.local import run_locally
-from valuerl.studies.work import adopt_from_siblings, is_done, steps_done
+from valuerl.studies.stored import (
+    adopt_from_siblings,
+    is_extended,
+    is_finished,
+    is_swept,
+    make_way,
+    stored_entries,
+)
+from valuerl.studies.work import DAMAGED, steps_done
 
 
 class _Options(BaseModel):
@@ -34,6 +43,7 @@ class StudyResult:
     failed: list[Entry]  # Each with its `error`.
     summary: list[dict[str, Any]] = field(repr=False)  # The rows of summary.csv.
     findings: list[str] = field(repr=False)
+    reused: list[Entry] = field(repr=False)  # Those that were trained before this call.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -61,16 +71,23 @@ def study(
     jobs, entries = plan_jobs(asked, steps)
     manifest = Manifest(name=asked.name, description=asked.description, runs=entries)
     folder = RunFolder.create(out or Path("studies", slug(asked.name)), "").path.absolute()
-    if not (folder / MANIFEST).exists() and any(folder.glob("[!.]*")):
-        raise UsageError(f"{folder} is not empty, and holds no study. Choose another folder.")
+    stored_entries(folder)  # A refusal comes before even the lock's file is made.
 
     with locked(folder), closing(display_for(progress)) as display:
+        before = stored_entries(folder)
+        news = make_way(folder, before, manifest.runs)
+        copied_from = {entry.folder: entry.copied_from for entry in before}
         manifest.write(folder)
-        (folder / "runs").mkdir(exist_ok=True)
-        for job in jobs:
-            adopt_from_siblings(job, folder / "runs" / job.name)
-        left = [job for job in jobs if not is_done(job, folder / "runs" / job.name)]
+        (runs := folder / "runs").mkdir(exist_ok=True)
+        copied = {j.name: origin for j in jobs if (origin := adopt_from_siblings(j, runs / j.name))}
+        for entry in manifest.runs:
+            entry.copied_from = copied.get(Path(entry.folder).name, copied_from.get(entry.folder))
+        manifest.write(folder)
+        trained = {job.name for job in jobs if is_finished(job, runs / job.name)}
+        left = [j for j in jobs if j.name not in trained or not is_swept(j, runs / j.name)]
         display.say(f"Study {asked.name}: {len(jobs)} runs, {len(left)} to do, in {folder}")
+        for line in filter(None, [news, _reuse(trained, copied), _damage(left, trained, runs)]):
+            display.say(line)
         if left:
             _run(left, folder, manifest, workers, ray, display)
 
@@ -78,7 +95,30 @@ def study(
 
         made = report(folder)
     failed = [entry for entry in manifest.runs if entry.error]
-    return StudyResult(folder, made.page, failed, made.summary, made.findings)
+    reused = [entry for entry in manifest.runs if Path(entry.folder).name in trained]
+    return StudyResult(folder, made.page, failed, made.summary, made.findings, reused)
+
+
+def _reuse(trained: set[str], copied: dict[str, str]) -> str | None:
+    origins = Counter(copied.get(name) for name in sorted(trained))
+    parts = [f"{n:,} copied from {x}" if x else f"{n:,} already here" for x, n in origins.items()]
+    return f"Reused: {counted(len(trained), 'finished run')}, {listed(parts)}." if parts else None
+
+
+def _damage(left: list[Job], trained: set[str], runs: Path) -> str | None:
+    damaged = [
+        job.name
+        for job in left
+        if job.name not in trained
+        and RunFolder(runs / job.name).result_file.exists()
+        and not is_extended(job, runs / job.name)
+    ]
+    if not damaged:
+        return None
+    return (
+        f"Damaged: {listed(damaged, 4)}. What can't be finished from its checkpoint is trained "
+        f"again, and its files move to {DAMAGED} in its folder."
+    )
 
 
 def _run(

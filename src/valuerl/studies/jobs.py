@@ -1,13 +1,8 @@
 """From a study's cells to checked jobs, each named by all that decides its result."""
 
-import inspect
-import json
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -21,17 +16,8 @@ from valuerl.runs.folder import slug
 from valuerl.runs.plan import Plan, plan_new
 from valuerl.settings.resolve import override, scaled
 from valuerl.studies.file import Cell, Robustness, Study
+from valuerl.studies.identity import digest, identify
 
-# These change where a run computes and keeps its bytes, and not what it learns.
-NOT_IN_IDENTITY = {
-    "algo",
-    "preset",
-    "checkpoint_seconds",
-    "keep_replay",
-    "tensorboard",
-    "device",
-    "env_workers",
-}
 PROCESS_BYTES = 1_000_000_000  # A worker, without its replay.
 
 
@@ -44,7 +30,7 @@ class Job:
     replay_bytes: int
     wants_gpu: bool
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
-    modules: tuple[str, ...]  # The user's own, which it imports.
+    modules: dict[str, str]  # The user's own, each with the digest that went into the name.
     cohort: str | None  # The same for seeds that could train together under `vmap`.
     spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
 
@@ -66,14 +52,12 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
         with _about(cell):
             sweep = list(_sweep(study.robustness, plan))
         s = plan.record.settings
-        modules = tuple(name.partition(":")[0] for name in (cell.env, s.algo) if ":" in name)
-        identity = {name: x for name, x in s.in_use().items() if name not in NOT_IN_IDENTITY}
-        code = [_source_text(module) for module in modules]
+        identity = identify(cell.env, s, settings.get("wrappers") or ())
         may_join = s.simulator == "gymnax" and s.device != "cpu"
-        cohort = _digest(cell.env, identity, code) if may_join else None
+        cohort = digest(identity.parts) if may_join else None
         for seed in study.seeds:
-            digest = _digest(cell.env, identity | {"seed": seed}, code)
-            name = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}-{digest}"
+            label = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}"
+            name = f"{label}-{digest(identity.parts, seed)}"
             options = {d.file: {**how, "seed": seed} for d, how in sweep}
             job = Job(
                 env=cell.env,
@@ -83,7 +67,7 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
                 replay_bytes=plan.replay_bytes,
                 wants_gpu=wants_gpu(plan.record),
                 sweep=options,
-                modules=modules,
+                modules=identity.modules,
                 cohort=cohort,
                 spec=gym.registry.get(cell.env),
             )
@@ -95,6 +79,7 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
                     seed=seed,
                     folder=f"runs/{name}",
                     robustness=[disturbance for disturbance, _ in sweep],
+                    made_from=identity.parts,
                 )
             )
     # A study that is cut short then has some seeds of every variant.
@@ -146,15 +131,5 @@ def _sweep(robustness: Robustness, plan: Plan) -> Iterator[tuple[Disturbance, di
             if level:
                 how[kind] = level
                 how |= {"noise_indices": robustness.noise_indices} if kind == "state_noise" else {}
-            file = f"robustness/{kind if level else 'undisturbed'}-{level:g}-{_digest(how)}.json"
+            file = f"robustness/{kind if level else 'undisturbed'}-{level:g}-{digest(how)}.json"
             yield Disturbance.model_validate({"kind": kind, "level": level, "file": file}), how
-
-
-def _source_text(module: str) -> str:
-    """An edited rule or environment is a changed setting: its old runs are not reused."""
-    file = inspect.getsourcefile(sys.modules[module])
-    return repr(Path(file).read_bytes().splitlines()) if file else ""
-
-
-def _digest(*parts: Iterable[Any]) -> str:
-    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]

@@ -2,10 +2,8 @@
 
 import os
 import signal
-import threading
-import time
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +11,9 @@ from pathlib import Path
 import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from valuerl.envs.processes import end_after, kill_family
 from valuerl.runs.device import check_memory, free_gpu_memory
+from valuerl.runs.interrupts import Aborted, supervised
 from valuerl.runtime import free_memory, start_jax, usable_cores
 from valuerl.studies.jobs import Job
 from valuerl.studies.sharing import Group, Machine
@@ -30,17 +30,23 @@ class Worker:
     def __init__(self, core: int) -> None:
         self.core = core
         self._executor: ProcessPoolExecutor | None = None
+        self._pids: Collection[int] = ()
 
     def submit(self, jobs: Group, runs: Path, cores: list[int]) -> Future[list[str | None]]:
         self._executor = self._executor or ProcessPoolExecutor(
             1, initializer=_settle_in, initargs=(os.getpid(),), env=ONE_THREAD
         )
+        self._pids = self._executor._processes  # loky keeps it up to date, until a shutdown ends.
         return self._executor.submit(_work_on, cores, jobs, runs)
 
     def interrupt(self) -> None:
-        for pid in list(self._executor._processes or ()) if self._executor else ():
+        for pid in [*self._pids]:
             with suppress(psutil.NoSuchProcess):
                 psutil.Process(pid).terminate()  # Its run saves a checkpoint first.
+
+    def kill(self) -> None:
+        for pid in [*self._pids]:
+            kill_family(pid)
 
     def close(self) -> None:
         if self._executor:
@@ -53,19 +59,13 @@ def _work_on(cores: list[int], jobs: Group, runs: Path) -> list[str | None]:
         for thread in psutil.Process().threads():
             with suppress(ProcessLookupError):  # One of the last job's, which has just ended.
                 os.sched_setaffinity(thread.id, cores)
-    return work_together(jobs, runs)
+    with supervised():
+        return work_together(jobs, runs)
 
 
 def _settle_in(driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Between runs. The driver says when to stop.
-    threading.Thread(target=_exit_after, args=(driver,), daemon=True).start()
-
-
-def _exit_after(driver: int) -> None:
-    """A killed driver must not leave workers that hold the locks of its runs."""
-    while os.getppid() == driver:
-        time.sleep(0.2)
-    os._exit(1)
+    end_after(driver, 0)  # A killed driver must not leave workers that hold its runs' locks.
 
 
 def run_locally(
@@ -106,11 +106,27 @@ def run_locally(
                     yield from ((job, DIED) for job in group)
                 else:
                     yield from zip(group, future.result(), strict=True)
+    except Aborted:
+        _kill(everyone)
+        raise
     finally:
         for worker, _ in running.values():
             worker.interrupt()
-        with ThreadPoolExecutor(len(everyone)) as threads:  # Each takes a moment to exit.
-            list(threads.map(Worker.close, everyone))
+        _close(everyone)
+
+
+def _close(workers: list[Worker]) -> None:
+    with ThreadPoolExecutor(len(workers)) as threads:  # Each takes a moment to exit.
+        try:
+            list(threads.map(Worker.close, workers))
+        except Aborted:
+            _kill(workers)
+            raise
+
+
+def _kill(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.kill()
 
 
 def _gpu_memory_for(jobs: list[Job]) -> int:

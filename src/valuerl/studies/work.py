@@ -1,11 +1,12 @@
 """One job, as a worker does it."""
 
-import shutil
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,16 +14,19 @@ import gymnasium as gym
 from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
 from valuerl.runs.api import resume, train
-from valuerl.runs.folder import RunFolder
+from valuerl.runs.folder import RunFolder, locked
 from valuerl.runs.interrupts import deferred_interrupts
 from valuerl.runs.policy import load
 from valuerl.runs.progress import Display
 from valuerl.runs.scoring import evaluate
-from valuerl.runs.storage import replacing_folder, write_json
+from valuerl.runs.storage import Damaged, set_aside, write_json
 from valuerl.studies.jobs import Job
+from valuerl.studies.sources import file_of, source_digest
+from valuerl.studies.stored import is_extended, is_scored
 from valuerl.training.cohort import Cohort
 
 PROGRESS_FILE = ".progress"
+DAMAGED = ".damaged"  # Hidden, so that `train` finds the folder unused.
 
 
 class ProgressFile(Display):
@@ -47,42 +51,56 @@ def steps_done(folder: Path) -> int:
     return 0
 
 
-def _is_extended(job: Job, folder: Path) -> bool:
-    with suppress(UsageError):  # No run, or a damaged one, which `resume` will name.
-        return RunFolder(folder).record().settings.steps != job.steps
-    return False
-
-
-def is_done(job: Job, folder: Path) -> bool:
-    return not _is_extended(job, folder) and all(
-        path.exists() for path in (RunFolder(folder).result_file, *map(folder.joinpath, job.sweep))
-    )
-
-
 def work(job: Job, folder: Path) -> str | None:
     """Do what is left of a job. Returns why it failed, if it did."""
     try:
-        if job.spec and not is_atari(job.spec):  # ALE registers its own, and warns of repeats.
-            gym.registry.setdefault(job.spec.id, job.spec)
-        run, display = RunFolder(folder), ProgressFile(folder)
-        if _is_extended(job, folder):
+        for module, digest in job.modules.items():
+            _check_unedited(module, digest)
+        if job.spec:
+            if is_atari(job.spec):
+                import_module("ale_py")  # First: it registers its games, and warns of repeats.
+            gym.registry[job.spec.id] = job.spec
+        if is_extended(job, folder):
             raise UsageError(
                 f"{folder} was resumed to another budget than this study's. Move it elsewhere."
             )
-        if run.record_file.exists():
-            resume(folder, env=job.env, algo=run.record().settings.algo, progress=display)
-        else:
-            train(job.env, out=folder, progress=display, **job.settings)
-        for file, options in job.sweep.items():
-            if not (folder / file).exists():
-                result = evaluate(load(folder), job.env, **options)
-                (folder / file).parent.mkdir(exist_ok=True)
-                write_json(folder / file, result.to_dict())
+        try:
+            _complete(job, folder)
+        except Damaged as damage:
+            if not damage.path.is_relative_to(folder):
+                raise
+            with locked(folder):
+                set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
+            _complete(job, folder)
     except (UsageError, RunError) as error:
         return str(error)
     except (Exception, SystemExit):
         return traceback.format_exc()
     return None
+
+
+@cache  # A worker imports a file once, so later edits don't reach it.
+def _check_unedited(module: str, digest: str) -> None:
+    """The new code's results must not be stored under the old code's name."""
+    if (file := file_of(module)) and source_digest(file) != digest:
+        raise UsageError(f"{file} was edited after the study began. Run the study again.")
+
+
+def _complete(job: Job, folder: Path) -> None:
+    run, display, wrappers = RunFolder(folder), ProgressFile(folder), job.settings.get("wrappers")
+    if run.record_file.exists() or run.result_file.exists() or run.checkpoint_folder.exists():
+        from valuerl.reports.reading import check_finished
+
+        algo = run.record().settings.algo
+        resume(folder, env=job.env, algo=algo, wrappers=wrappers, progress=display)
+        check_finished(run)
+    else:
+        train(job.env, out=folder, progress=display, **job.settings)
+    for file, options in job.sweep.items():
+        if not is_scored(folder / file):
+            result = evaluate(load(folder), job.env, wrappers=wrappers, **options)
+            (folder / file).parent.mkdir(exist_ok=True)
+            write_json(folder / file, result.to_dict())
 
 
 def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
@@ -98,15 +116,3 @@ def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
     with deferred_interrupts(), ThreadPoolExecutor(len(jobs)) as threads:
         outcomes = [threads.submit(copy_context().run, member, job) for job in jobs]
         return [outcome.result() for outcome in outcomes]
-
-
-def adopt_from_siblings(job: Job, folder: Path) -> None:
-    """Copy the run from another study beside this one, if that has finished it."""
-    if RunFolder(folder).result_file.exists():
-        return
-    for result in sorted(folder.parents[2].glob(f"*/runs/{job.name}/result.json")):
-        if _is_extended(job, result.parent):
-            continue
-        with replacing_folder(folder) as partial:
-            shutil.copytree(result.parent, partial)
-        return

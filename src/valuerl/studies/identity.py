@@ -1,0 +1,54 @@
+"""All that decides a run's result, apart from its seed. Only an equal run is ever reused."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import gymnasium as gym
+
+from valuerl.settings.environment import wrappings
+from valuerl.settings.resolve import Resolved
+from valuerl.studies.sources import learning_code, source_digest, sources_of
+from valuerl.studies.values import Describer
+
+# These change where a run computes and keeps its bytes, and not what it learns.
+NOT_IN_IDENTITY = {
+    "algo",
+    "preset",
+    "checkpoint_seconds",
+    "keep_replay",
+    "tensorboard",
+    "device",
+    "env_workers",
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    parts: dict[str, str]  # A digest of each, under the name by which a message calls it.
+    modules: dict[str, str]  # The user's own, each with its file's digest.
+
+
+def identify(env: str, s: Resolved, wrappers: Any) -> Identity:
+    """`wrappers` as they were given: the settings keep only their names."""
+    module, _, name = env.rpartition(":")
+    describe, spec = Describer(), gym.registry.get(name)
+    layers = [tuple(wrapping) for wrapping in wrappings(wrappers)]
+    environment = describe((env, spec and vars(spec), s.env_kwargs, layers))
+    rule = describe((s.base, s.rule_settings))
+    sources = sources_of([module, *describe.modules, s.simulator])
+    modules = {name: source_digest(file) for name, file in sources.files.items()}
+    parts = {
+        "the settings": [rule, {k: x for k, x in s.in_use().items() if k not in NOT_IN_IDENTITY}],
+        "the environment": environment,
+        "your code": modules,
+        "valuerl's code": learning_code(),
+        "the installed packages": sources.versions,
+    }
+    digests = {name: digest(part) for name, part in parts.items()}
+    return Identity(digests, modules)
+
+
+def digest(*parts: Any) -> str:
+    return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
