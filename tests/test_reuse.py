@@ -193,6 +193,15 @@ def test_a_damaged_run_is_finished_or_trained_again(study, capsys):
     assert (run / ".damaged/policy.safetensors").read_bytes() == whole["policy.safetensors"]
 
 
+def test_wrappers_with_no_name_reach_a_resume_and_a_sweep(study):
+    given = {"wrappers": [lambda env: gym.wrappers.TimeLimit(env, 3)]}
+    study("a", **given)
+    next(Path("a").glob("runs/*/result.json")).unlink()
+    result = study("a", robustness={"action_disturb": [0.5], "episodes": 1}, **given)
+    assert not result.failed and result.summary[0]["final_return"] == 3
+    assert read_results(Path("a")).runs[0].sweep["action_disturb", 0.5].mean_return == 3
+
+
 def test_a_study_of_an_earlier_valuerl_is_kept_apart(study, capsys):
     old = Study(Path("a"))
     old.add("dqn", env="Mine-v0", final=77.0)

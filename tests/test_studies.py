@@ -232,7 +232,8 @@ def cluster(on_loopback):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+    start += ["--disable-usage-stats"]
     # Ray would swap 127.0.0.1 for the machine's outward address.
     start += ["--node-ip-address=127.0.0.2", "--object-store-memory=100000000"]
     head = ["--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]

@@ -18,7 +18,7 @@ class _Font(NamedTuple):
     is_plain: bool  # Upright, and of the usual weight.
 
 
-def font_style(text: str) -> dict[str, Any]:
+def font_style(text: str) -> dict[Any, Any]:
     """Matplotlib's settings for this text. Each glyph comes from the first font that has it."""
     default = font_manager.get_font(font_manager.findfont(DEFAULT))
     fonts = _covering(frozenset(ord(c) for c in text if not default.get_char_index(ord(c))))
