@@ -85,7 +85,9 @@ def study(
         manifest.write(folder)
         trained = {job.name for job in jobs if is_finished(job, runs / job.name)}
         left = [j for j in jobs if j.name not in trained or not is_swept(j, runs / j.name)]
-        display.say(f"Study {asked.name}: {len(jobs)} runs, {len(left)} to do, in {folder}")
+        display.say(
+            f"Study {asked.name}: {counted(len(jobs), 'run')}, {len(left)} to do, in {folder}"
+        )
         for line in filter(None, [news, _reuse(trained, copied), _damage(left, trained, runs)]):
             display.say(line)
         if left:
