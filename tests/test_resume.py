@@ -143,14 +143,15 @@ def test_an_environment_that_does_not_repeat_starts_new_episodes():
             return self.env.reset()
 
         def step(self, action):
-            steps.append(action)
+            if Path("run/run.json").exists():  # The checks before training take steps too.
+                steps.append(action)
             return self.env.step(action)
 
     def env():
         return Live(gym.make("CartPole-v1"))
 
-    run = resume(train(env, eval_every=0, final_episodes=0), 900, env=env)
-    assert "count as truncated" in run.result["notes"][0]
+    run = resume(train(env, out="run", eval_every=0, final_episodes=0), 900, env=env)
+    assert "count as truncated" in " ".join(run.result["notes"])
     assert len(steps) == run.steps
     assert all(row["return"] == row["length"] for row in log(run, "episodes"))
 

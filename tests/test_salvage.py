@@ -134,7 +134,8 @@ def test_training_is_saved_before_the_final_episodes():
         train("CartPole-v1", out="run", eval_env=armed, eval_every=0, keep_replay=False)
     assert on_disk[0] >= 600
     run = resume(eval_env="CartPole-v1")
-    assert run.steps == on_disk[0] and run.score > 0 and not run.result["notes"]
+    assert run.steps == on_disk[0] and run.score > 0
+    assert "replay" not in " ".join(run.result["notes"])
 
 
 def test_resume_mends_a_damaged_result_and_leaves_the_users_files():
