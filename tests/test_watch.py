@@ -1,11 +1,15 @@
 import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
 from PIL import Image, ImageColor, ImageSequence
+from probes import train
 
 from valuerl.agents.models import Architecture, create_model
 from valuerl.envs.source import find_source
@@ -126,7 +130,7 @@ def test_atari_in_colour_stays_in_step_under_sticky_actions():
     # Unscaled and unpooled, so that the policy's frame is the colour one made grey.
     options = {"img_height": 210, "img_width": 160, "maxpool": False}
     source = find_source("ALE/Seaquest-v5", kwargs=options, sticky_actions=0.5)
-    with camera_for(source, None, source.describe()) as camera:
+    with camera_for(source, source.describe()) as camera:
         assert (camera.action_names[:2], camera.steps_per_second) == (["NOOP", "FIRE"], 15)
         camera.env.reset(seed=7)
         for action in np.random.default_rng(0).integers(18, size=300).tolist():
@@ -168,6 +172,48 @@ def test_an_environment_that_cannot_render_is_explained(env, tmp_path):
     with pytest.raises(UsageError, match="render_mode='rgb_array'"):
         watch(policy_for(Counter), tmp_path / "a.gif", env=env)
     assert not list(tmp_path.iterdir())
+
+
+def doubled_counter(render_mode=None):
+    return gym.wrappers.TransformReward(Counter(render_mode), lambda reward: 2 * reward)
+
+
+def test_an_id_whose_entry_point_applies_a_lambda_wrapper_is_filmed(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Doubled-v0", doubled_counter)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    recording = watch(policy_for(spec.id), "a.gif")
+    assert [frame[0, 0, 0] for frame in frames_of(recording.path)] == list(range(0, 70, 10))
+
+
+def test_the_wrappers_and_env_kwargs_of_the_run_are_filmed():
+    limit = [{"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 3}}]
+    run = train("CartPole-v1", wrappers=limit, env_kwargs={"sutton_barto_reward": True})
+    assert watch(run.path).returns == [0]  # With this reward, only a fall counts.
+    assert watch(run.path, wrappers=[]).returns == [-1]
+
+
+def watch_hopper_with_no_display(**variables):
+    policy_for("Hopper-v5", "sac").save(Path("policy.safetensors"))
+    unset = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM")
+    variables |= {name: value for name, value in os.environ.items() if name not in unset}
+    words = [sys.executable, "-m", "valuerl", "watch", "policy.safetensors", "--max-steps=10"]
+    return subprocess.run(words, env=variables, capture_output=True, text=True, timeout=120)
+
+
+def test_mujoco_is_filmed_with_no_display():
+    done = watch_hopper_with_no_display()
+    assert done.returncode == 0 and len(done.stderr.splitlines()) == 1, done.stderr
+    first, *_, last = (frame[:, :-PANEL_WIDTH] for frame in frames_of("watch.gif"))
+    assert first.std() > 20 and (first != last).any()
+
+
+@pytest.mark.parametrize(
+    "variables", [{"MUJOCO_GL": "glfw"}, {"__EGL_VENDOR_LIBRARY_FILENAMES": "absent.json"}]
+)
+def test_mujoco_without_opengl_says_what_to_install(variables):
+    done = watch_hopper_with_no_display(**variables)
+    assert done.returncode == 2 and "apt install libegl1" in done.stderr
+    assert "Traceback" not in done.stderr and not Path("watch.gif").exists()
 
 
 def test_a_failure_leaves_the_older_video(tmp_path, monkeypatch):

@@ -1,9 +1,12 @@
 """Getting pictures out of each kind of environment."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import partial
+from traceback import clear_frames
 from typing import Any
 
 import gymnasium as gym
@@ -15,8 +18,6 @@ from valuerl.arrays import Observation
 from valuerl.envs.atari import AtariSource, is_atari, start_games
 from valuerl.envs.base import Source
 from valuerl.envs.native import SingleEnv
-from valuerl.envs.registered import registered_source
-from valuerl.envs.source import EnvLike, find_source
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.inputs import encode
 from valuerl.runtime import default_variables
@@ -27,6 +28,11 @@ Picture = UInt8[np.ndarray, "height width 3"]
 
 ATARI_FRAMES_PER_SECOND = 60
 USUAL_STEPS_PER_SECOND = 15  # For an environment that doesn't say.
+
+GETTING_OPENGL = (
+    "MuJoCo draws with OpenGL, which with no display needs MUJOCO_GL=egl and the system's EGL. On "
+    "Debian or Ubuntu: apt install libegl1 libopengl0 libgl1-mesa-dri"
+)
 
 # Gymnasium names these actions only in its documentation.
 ACTION_NAMES = {
@@ -48,17 +54,18 @@ class Camera:
 
 
 @contextmanager
-def camera_for(source: Source, given: EnvLike | None, spaces: Spaces) -> Iterator[Camera]:
+def camera_for(source: Source, spaces: Spaces) -> Iterator[Camera]:
     """The environment's own rendering if it has one, or else its image observations."""
     with ExitStack() as stack:
-        # Or pygame looks for a screen and a sound card, and complains at length.
-        stack.enter_context(default_variables(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy"))
-        env = source.instance or stack.enter_context(source.make())
+        stack.enter_context(default_variables(**_without_a_screen()))
+        env = stack.enter_context(source.opened())
         if isinstance(source, AtariSource):
             yield _atari_camera(env, source.options, stack)
             return
-        if env.render_mode != "rgb_array" and (rendering := _rendering(env, source, given)):
-            env = stack.enter_context(rendering.make())
+        could_render = "rgb_array" in env.metadata.get("render_modes", ())
+        if could_render and env.render_mode != "rgb_array" and not source.instance:
+            with suppress(UsageError):  # Raised if what makes it takes no render_mode.
+                env = stack.enter_context(source.make(render_mode="rgb_array"))
         if env.render_mode == "rgb_array":
             picture = partial(_render, env, source.name)
         elif spaces.has_images:
@@ -72,16 +79,12 @@ def camera_for(source: Source, given: EnvLike | None, spaces: Spaces) -> Iterato
         yield Camera(env, picture, _steps_per_second(env), _action_names(env))
 
 
-def _rendering(env: gym.Env, source: Source, given: EnvLike | None) -> Source | None:
-    """A source of the same environment that renders. Gymnasium fixes that at construction."""
-    mode = {"render_mode": "rgb_array"}
-    if "rgb_array" in env.metadata.get("render_modes", ()):
-        with suppress(UsageError):  # Raised if what makes it takes no render_mode.
-            if source.id and env.spec:
-                return registered_source(source.id, env.spec, mode)
-            if callable(given) and not source.instance:
-                return find_source(given, kwargs=mode)
-    return None
+def _without_a_screen() -> dict[str, str]:
+    """Or pygame looks for a screen and a sound card, and MuJoCo opens a window to draw in."""
+    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+    if sys.platform == "linux" and not os.getenv("DISPLAY"):
+        variables["MUJOCO_GL"] = "egl"
+    return variables
 
 
 def _render(env: gym.Env, name: str, observation: Observation) -> Picture:
@@ -89,6 +92,13 @@ def _render(env: gym.Env, name: str, observation: Observation) -> Picture:
         picture: np.ndarray = np.asarray(env.render())
     except (NotImplementedError, gym.error.DependencyNotInstalled) as error:
         raise UsageError(f"{name} can't render: {error!r}") from None
+    except Exception as error:
+        # Each of OpenGL's layers has its own errors. A user's own method keeps its traceback.
+        if not type(env.unwrapped).render.__module__.startswith("gymnasium.envs.mujoco."):
+            raise
+        with redirect_stderr(None):  # Gymnasium's half-made viewer fails again as it is freed.
+            clear_frames(error.__traceback__)
+        raise UsageError(f"{name} can't render: {error!r}. {GETTING_OPENGL}") from None
     if picture.shape[2:] != (3,) or picture.dtype.kind not in "iu":
         raise UsageError(
             f"The render method of {name} must return a uint8 array of shape (height, width, 3), "
@@ -114,16 +124,20 @@ def _draw_observation(leaves: tuple[Leaf, ...], observation: Observation) -> Pic
 
 
 def _steps_per_second(env: gym.Env) -> float:
-    if env.spec and is_atari(env.spec):  # Its metadata says 30, whatever its frame skip.
-        return ATARI_FRAMES_PER_SECOND / float(np.mean(env.spec.kwargs.get("frameskip", 4)))
+    spec = env.unwrapped.spec
+    if spec and is_atari(spec):  # Its metadata says 30, whatever its frame skip.
+        return ATARI_FRAMES_PER_SECOND / float(np.mean(spec.kwargs.get("frameskip", 4)))
     return env.metadata.get("render_fps") or USUAL_STEPS_PER_SECOND
 
 
 def _action_names(env: gym.Env) -> Sequence[str]:
     if env.has_wrapper_attr("get_action_meanings"):
         return env.get_wrapper_attr("get_action_meanings")()
-    from_gymnasium = type(env.unwrapped).__module__.startswith("gymnasium.")
-    return ACTION_NAMES.get(env.spec.name, ()) if env.spec and from_gymnasium else ()
+    spec, from_gymnasium = (
+        env.unwrapped.spec,
+        type(env.unwrapped).__module__.startswith("gymnasium."),
+    )
+    return ACTION_NAMES.get(spec.name, ()) if spec and from_gymnasium else ()
 
 
 def _atari_camera(env: gym.Env, options: dict[str, Any], stack: ExitStack) -> Camera:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -47,10 +47,11 @@ def watch(
     episodes: int = 1,
     seed: int = 0,
     max_steps: int | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Recording:
     """Write a GIF or an MP4 of the policy beside its Q-values, by default watch.gif in its run.
 
-    The episodes start as those of `evaluate` do with the same seed.
+    The episodes start as those of `evaluate` do with the same seed, and get the same wrappers.
     """
     options = validate(_Options, {"episodes": episodes, "seed": seed, "max_steps": max_steps})
     policy = policy if isinstance(policy, Policy) else load(policy)
@@ -58,9 +59,9 @@ def watch(
         out = (policy.file.parent if policy.file else Path()) / "watch.gif"
     path = destination(out, FORMATS)
     video_format = FORMATS[path.suffix.lower()]
-    source = source_for(policy, env)
+    source = source_for(policy, env, wrappers=wrappers)
     policy = capped(policy, source, options.max_steps)
-    with camera_for(source, env, policy.spaces) as camera, replacing(path) as partial:
+    with camera_for(source, policy.spaces) as camera, replacing(path) as partial:
         stride = ceil(camera.steps_per_second / video_format.most_per_second)
         with video_format.open(partial, camera.steps_per_second / stride) as add_frame:
             pool = _FilmedPool(camera, policy, add_frame, stride, video_format.most_frames)
