@@ -15,6 +15,8 @@ from valuerl.studies.local import ONE_THREAD, Outcome
 from valuerl.studies.work import work
 
 RETRIES = 3
+# Without the last, a task that asked for no GPU sees them all, and JAX takes memory on each.
+VARIABLES = ONE_THREAD | {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 Files = dict[str, bytes]
 
 
@@ -43,7 +45,7 @@ def run_on_ray(
         while waiting or running:
             while waiting and len(running) < (workers or len(jobs)):
                 job = waiting.pop()
-                needs = task.options(**_needs(job, nodes), runtime_env={"env_vars": ONE_THREAD})
+                needs = task.options(**_needs(job, nodes), runtime_env={"env_vars": VARIABLES})
                 running[needs.remote(job, _pack(runs / job.name), _user_code(job))] = job
             done, _ = ray.wait(list(running), timeout=0.5)
             tick(list(running.values()))
