@@ -4,20 +4,24 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from random import SystemRandom
 
 import psutil
 
-CACHE_BYTES = 2**30
+from valuerl.cgroups import memory_left_in_cgroups
 
 
 def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+    """Those that this process may run on, or as many of them as a container's quota pays for."""
+    from loky import cpu_count
+
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(cpu_count())
+    # Not the first few, or every container on the host would pin its workers to the same ones.
+    return sorted(SystemRandom().sample(list(allowed), cpu_count()))
 
 
 def free_memory() -> int:
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *memory_left_in_cgroups()])
 
 
 @contextmanager
@@ -50,24 +54,23 @@ def on_cpu(wanted: bool = True) -> AbstractContextManager[None]:
 def start_jax(*, wide: bool = False) -> None:
     """Set JAX up for many small calls, and give it all cores only if the networks are `wide`.
 
-    JAX reads these once in a process, so the first caller decides. They change speed alone.
+    JAX reads these once in a process, so the first caller decides.
     """
+    # Sharing a small matrix between threads is slower. JAX 0.10 rounds sums one way on one thread
+    # and another on any more, so wide networks have two even on one core.
+    threads = max(2, len(usable_cores())) if wide else 1
     # A study's workers share one GPU, so none may take it all at once.
-    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if not wide:
-        wanted["PJRT_NPROC"] = "1"  # Sharing a small matrix between threads is slower.
-    with default_variables(**wanted):
+    with default_variables(PJRT_NPROC=str(threads), XLA_PYTHON_CLIENT_PREALLOCATE="false"):
         _start()
 
 
 @cache
 def _start() -> None:
     import jax
-    from platformdirs import user_cache_dir
+
+    from valuerl.compilations import keep_compilations
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", user_cache_dir("valuerl"))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        keep_compilations()
     jax.devices()
