@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from jaxtyping import install_import_hook
 
 ROOT = Path(__file__).parents[1]
 # Inherited by the processes that tests start.
@@ -12,6 +13,12 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Tests spend most of their time compiling tiny programs, so optimising those doesn't pay.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+if sys.version_info < (3, 15):  # The hook that checks shapes can't import anything there.
+    checked = ["valuerl.equations", "valuerl.behaviors", "valuerl.networks"]
+    install_import_hook(checked, "beartype.beartype")
+
+pytest_plugins = ["scarce", "pytester"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The `valuerl` command."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from valuerl.errors import RunError, UsageError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Messages go to standard error. An exception from the user's own code keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # TOML is UTF-8 in any locale. Standard error already escapes what it can't encode.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         parser, commands = build_parser()
         arguments, others = parser.parse_known_args(argv)
