@@ -28,13 +28,14 @@ def free_port():
 def client_address(on_loopback):  # noqa: F811
     """Of one node that claims to have a GPU."""
     pytest.importorskip("ray")
+    pytest.importorskip("grpc")  # From Ray's client extra.
     port = free_port()
     words = (
         f"start --block --head --disable-usage-stats --port={free_port()} "
         f"--node-ip-address=127.0.0.2 --ray-client-server-port={port} --num-cpus=1 --num-gpus=1 "
         "--include-dashboard=false --object-store-memory=100000000"
     )
-    start = [Path(sys.executable).with_name("ray"), *words.split()]
+    start = [sys.executable, "-m", "ray.scripts.scripts", *words.split()]
     # Or gRPC's fork handlers now and then kill the server that Ray starts for each client.
     variables = on_loopback | {"GRPC_ENABLE_FORK_SUPPORT": "0"}
     options = {"cwd": on_loopback["HOME"], "env": variables, "start_new_session": True}
