@@ -8,12 +8,14 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from probes import train
 from pytest import approx
+from test_answers import untrained
 
 import valuerl
 from valuerl.envs.native import NativePool
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.runs.folder import RunFolder
 from valuerl.runs.plan import plan_new, plan_stored
+from valuerl.shipping.charts import charter
 from valuerl.spaces.observations import describe_observations
 from valuerl.spaces.origins import with_origin
 
@@ -96,3 +98,11 @@ def test_a_native_pool_subtracts_the_origin():
     pool.step(np.zeros(1, int))
     assert pool.now.observation[0].tolist() == [[0.25, 1]]
     assert spaces.real(pool.now.observation)[0].tolist() == [[NOON + 0.25, 1]]
+
+
+def test_a_videos_chart_shows_the_values_of_the_real_observation():
+    policy = untrained(Clock)
+    now = policy.spaces.blank_step(1)
+    chart = charter(policy, [])(now, np.zeros(1, int))
+    q = policy.q_values(policy.spaces.leaves[0].origin)
+    assert [float(bar[1]) for bar in chart.bars] == approx(q, abs=1e-3)

@@ -14,8 +14,8 @@ from valuerl.errors import UsageError, unknown
 from valuerl.imports import import_user_module
 
 _GETTING_BOX2D = (
-    'Box2D is not installed. Run `pip install swig` and then `pip install "gymnasium[box2d]"`, '
-    "which needs a C++ compiler where Box2D has no wheel."
+    "Box2D is not installed. Where it has no wheel, build it with a C++ compiler: "
+    "pip install swig setuptools && pip install --no-build-isolation box2d-py"
 )
 
 
@@ -25,9 +25,7 @@ def find_spec(reference: str) -> EnvSpec:
     if module:
         import_user_module(module)
     if name not in gym.registry:
-        import ale_py
-
-        gym.register_envs(ale_py)
+        _register_atari(name)
     if name in gym.registry:
         return gym.registry[name]
     stem = name.rpartition("-v")[0] or name
@@ -39,6 +37,18 @@ def find_spec(reference: str) -> EnvSpec:
         raise UsageError(f"Unknown environment {name!r}. The current version is {newest.id!r}.")
     hint = "" if module else f" If a package or a file registers it, write its_module:{name}."
     raise UsageError(f"{unknown('environment', name, gym.registry)}{hint}")
+
+
+def _register_atari(wanted: str) -> None:
+    try:
+        import ale_py
+    except ModuleNotFoundError:
+        if wanted.startswith("ALE/") or "NoFrameskip-" in wanted:
+            raise UsageError(
+                f"{wanted} needs ale-py, which valuerl installs on Python 3.14 and older."
+            ) from None
+    else:
+        gym.register_envs(ale_py)
 
 
 def check_keywords(function: Callable[..., Any], keywords: Mapping[str, Any], *more: str) -> None:
@@ -69,7 +79,7 @@ def _needing_packages(spec: EnvSpec) -> Iterator[None]:
     try:
         yield
     except gym.error.DependencyNotInstalled as error:
-        # Gymnasium's own advice leaves out the compiler.
+        # Gymnasium's own advice fails: pip's isolated build can't import swig.
         advice = _GETTING_BOX2D if "Box2D" in str(error) else error
         raise UsageError(f"{spec.id} can't be made: {advice}") from None
     except ImportError as error:

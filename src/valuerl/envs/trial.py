@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -104,7 +104,7 @@ class _Trial:
     turn: int  # Of the rounds, which differ in their actions.
 
     def alone(self, global_seed: int = 0) -> list[Any]:
-        with _global_randomness(global_seed), self.make() as env:
+        with _global_randomness(global_seed), closing(self.make()) as env:
             return _comparable(self._watched(env))
 
     def is_disturbed(self, others_seeds: Sequence[int]) -> bool:
@@ -118,10 +118,10 @@ class _Trial:
         return _play(env, self.spaces, [0] * MOMENTS, self.turn)
 
     def _beside_another(self, seeds: Sequence[int]) -> list[Any]:
-        with _global_randomness(0), self.make() as env:
+        with _global_randomness(0), closing(self.make()) as env:
             with _global_randomness(1):
                 other = self.make()
-            with other:
+            with closing(other):
                 check_distinct([env, other])
                 others = _until_an_error(_play(other, self.spaces, seeds, MOST_ROUNDS + self.turn))
                 return _comparable(_in_turns(self._watched(env), others))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Shaped
@@ -51,8 +51,7 @@ class _ValueBars:
 
     def __call__(self, now: Step, action: EnvActions) -> Chart:
         actions = self._actions
-        observation = nested(self._policy.spaces.leaves, now.observation)
-        q = self._policy.q_values(observation).ravel().astype(float)
+        q = self._policy.q_values(_observation(self._policy, now)).ravel().astype(float)
         allowed = actions.legal(now.mask)
         legal = np.ones(actions.size, bool) if allowed is None else allowed[0]
         chosen = (actions.env_actions == action).reshape(actions.size, -1).all(1)
@@ -77,9 +76,13 @@ def _components(policy: Policy, actions: BoxActions, now: Step, action: EnvActio
         Bar(f"action {i}", _number(value), min(place, 0.5), max(place, 0.5), "chosen")
         for i, value, place in zip(range(MOST_BARS), action.flat, places, strict=False)
     ]
-    q = policy.q_values(nested(policy.spaces.leaves, now.observation), action).item()
+    q = policy.q_values(_observation(policy, now), action).item()
     some = f", first {MOST_BARS} of {actions.size:,}" if actions.size > MOST_BARS else ""
     return Chart(f"Q-value {_number(q)}{some}", bars)
+
+
+def _observation(policy: Policy, now: Step) -> Any:
+    return nested(policy.spaces.leaves, policy.spaces.real(now.observation))
 
 
 def _number(value: float) -> str:
