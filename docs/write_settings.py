@@ -22,10 +22,11 @@ ignore is an error. A run's `run.json` holds every setting that it used.
 DEFAULTS = """
 ## Defaults
 
-Defaults follow from the spaces, never from the environment's name. *Box* is any task with Box
-actions. Otherwise *image* has an image of 36×36 or more, *grid* a smaller one, *tabular* only
-Discrete and MultiDiscrete observations, and *vector* is the rest. Atari also defaults to
-`clip_rewards` and its id's `sticky_actions`, and MinAtar to `sticky_actions` 0.1.
+Defaults follow from the spaces, never from the environment's name. With Box actions a task is
+*image-box* if it has an image, and else *box*. Otherwise *image* has an image of 36×36 or more,
+*grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations, and *vector* is the
+rest. Atari also defaults to `clip_rewards` and its id's `sticky_actions`, and MinAtar to
+`sticky_actions` 0.1.
 Percentages are shares of `steps`. The default warm-up is at most half of `steps`.
 """
 
@@ -33,7 +34,8 @@ Percentages are shares of `steps`. The default warm-up is at most half of `steps
 def shown(value):
     if not isinstance(value, recipes.OfBudget):
         return str(value)
-    return f"{value.share:.0%}" + (f", at least {value.least}" if value.least > 1 else "")
+    least = f", at least {value.least}" if value.least > 1 else ""
+    return f"{value.share:.0%}{least}" + (f", at most {value.most}" if value.most < 10**9 else "")
 
 
 def table(columns, names):

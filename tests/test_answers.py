@@ -331,7 +331,7 @@ def test_the_lander_says_how_to_get_box2d(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "Box2D", None)
-    with pytest.raises(UsageError, match=r'install swig.*"gymnasium\[box2d\]".*C\+\+ compiler'):
+    with pytest.raises(UsageError, match=r"C\+\+ compiler.*--no-build-isolation box2d-py"):
         plan_new("LunarLander-v3", {})
 
 

@@ -36,17 +36,19 @@ def test_q_bias_is_zero_for_exact_values_and_finds_an_offset(algo, alpha, offset
 
 def test_q_errors_by_hand():
     q, rewards, bonuses = np.array([5.0, 5, 5]), np.array([1.0, 2, 4]), np.array([9.0, 2, 4])
-    assert q_errors(q, rewards, 0 * bonuses, 0.5, True).tolist() == [2, 1, 1]
-    assert q_errors(q, rewards, bonuses, 0.5, True).tolist() == [0, -1, 1]
-    # 0.5⁷ is the first power below 1%.
-    assert len(q_errors(*np.ones((3, 10)), 0.5, False)) == 4
+    assert q_errors(q, rewards, 0 * bonuses, 0.5, None)[0].tolist() == [2, 1, 1]
+    assert q_errors(q, rewards, bonuses, 0.5, None)[0].tolist() == [0, -1, 1]
+    errors, seen = q_errors(q, rewards, 0 * bonuses, 0.5, 8)
+    assert (errors.tolist(), seen.tolist()) == ([1, -1, -3], [0.875, 0.75, 0.5])
 
 
-def test_a_short_cut_episode_has_no_q_bias_and_an_endless_one_is_capped():
+def test_an_endless_episode_is_capped():
     endless = partial(Table, [[(1, 0)]])
     result = valuerl.evaluate(policy_of(endless, [[0]]), endless, episodes=20, max_steps=7)
     assert (result.returns, result.capped_episodes) == ([7] * 20, 20)
-    assert (result.q_bias, result.q_bias_share) == (None, 0)
+    assert result.q_bias == approx(-100)
+    undiscounted = valuerl.evaluate(policy_of(endless, [[0]], gamma=1), endless, max_steps=7)
+    assert (undiscounted.q_bias, undiscounted.q_bias_share) == (None, 0)
     assert valuerl.evaluate(policy_of(endless, [[0]]), endless, episodes=1).lengths == [10_000]
 
 
@@ -83,7 +85,7 @@ def test_no_episode_start_is_shared():
 
     for seed in (0, 1):
         valuerl.evaluate(
-            train(Recording, algo="softq", seed=seed, eval_every=600),
+            train(Recording, algo="softq", seed=seed, eval_every=600, final_episodes=0),
             Recording,
             episodes=9,
             seed=seed,

@@ -34,12 +34,20 @@ NESTED = Dict(
 LOPSIDED = Box(np.array([0, -5.0]), np.array([1, -1.0]), dtype=np.float64)
 DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float64"
 
+CENTRED = {"scale_rewards": True, "center_rewards": True}
+
 CASES = {
     "dueling, LayerNorm, noisy, scaled": (
         VECTOR,
         Discrete(4, start=-1),
         {"dueling": True, "layer_norm": True, "noisy": True, "normalize": True},
     ),
+    "all of auto's scaling": (
+        NESTED,
+        Discrete(4),
+        {"normalize": True, "normalize_images": True, "advantage_learning": 0.8, **CENTRED},
+    ),
+    "SAC, centred": (VECTOR, LOPSIDED, {"family": "sac", "critics": 2, **CENTRED}),
     "quantile members": (
         Discrete(9, start=3),
         Discrete(3),

@@ -180,3 +180,11 @@ def test_atari_learns_the_same_weights_on_one_core_as_on_all():
         assert done.returncode == 0, done.stderr
     one, everywhere = (jax.tree.leaves(valuerl.load(out).model) for out in ("one", "all"))
     np.testing.assert_equal(*jax.device_get((one, everywhere)))
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [("ALE/Pong-v5", "needs ale-py"), ("CartPol-v1", "'CartPole-v1'?")]
+)
+def test_unknown_ids_get_one_message_without_ale(env, message):
+    done = command("train", env, before="sys.modules['ale_py'] = None")
+    assert done.returncode == 2 and message in done.stderr.decode()

@@ -7,6 +7,7 @@ from jax.extend.core import subjaxprs
 from probes import Counter, trainer_for
 from pytest import approx
 
+from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Ring
 from valuerl.replay.samplers import Prioritized
 from valuerl.spaces.actions import DiscreteActions
@@ -16,6 +17,7 @@ from valuerl.training.learner import plan_updates
 
 add, gather = jax.jit(Ring.add, static_argnums=0), jax.jit(Ring.gather, static_argnums=0)
 draw = jax.jit(lambda sampler, bits: sampler.draw(bits, 1.0))
+ENDLESS = Horizon(np.float32(100), np.float32(0))
 # Spread evenly over the range, and with a prime stride also over its remainders.
 BITS = np.arange(4096, dtype=np.uint32) * 1_048_573
 
@@ -138,7 +140,12 @@ def test_a_round_of_learning_never_copies_the_replay(prioritized):
         with trainer_for(Counter, prioritized=prioritized, replay_size=size, steps=size) as trainer:
             s = trainer.agent.settings
             rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
-            inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, 0, 0, 0, 1)
+            inputs = (
+                trainer.state,
+                trainer.replay,
+                rows,
+                plan_updates(trainer.agent, 0, 0, 0, 1, ENDLESS),
+            )
             return trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
 
     # A GPU's products have a fixed workspace of 32 MiB, in which a small copy could hide.
@@ -155,7 +162,12 @@ def test_a_round_of_learning_has_no_write_that_a_gpu_would_make_row_by_row(algo)
     with trainer_for(Counter, algo=algo) as trainer:
         s, noise = trainer.agent.settings, trainer.agent.learning_noise_size(trainer.state.model)
         rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
-        inputs = trainer.state, trainer.replay, rows, plan_updates(trainer.agent, noise, 0, 0, 1)
+        inputs = (
+            trainer.state,
+            trainer.replay,
+            rows,
+            plan_updates(trainer.agent, noise, 0, 0, 1, ENDLESS),
+        )
         program = trainer._learn.trace(*inputs).jaxpr.jaxpr
     writes = [e for e in equations(program) if e.primitive.name in ("scatter", "scatter-add")]
     assert {write.params["unique_indices"] for write in writes} == {True}

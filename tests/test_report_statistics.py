@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from valuerl import figures
 from valuerl.reports import estimates, significance
 from valuerl.reports.significance import LEVEL, difference_test, holm, rank_test, welch_test
 
@@ -63,14 +64,14 @@ def test_the_bootstrap_never_mixes_environments():
 def test_one_seed_gives_no_interval():
     one = np.array([3.0])
     beats = estimates.probability_of_improvement([(one, X[:, 0])])
-    for estimate in (estimates.mean(one), estimates.iqm([one]), beats):
+    for estimate in (figures.mean(one), estimates.iqm([one]), beats):
         assert np.isfinite(estimate).tolist() == [True, False, False]
 
 
 def test_the_interval_of_a_mean_is_students():
     scores = X[:, 0]
     expected = scores.mean(), *stats.ttest_1samp(scores, 0).confidence_interval()
-    assert estimates.mean(scores) == pytest.approx(expected)
+    assert figures.mean(scores) == pytest.approx(expected)
     band = estimates.mean_band(pd.DataFrame([[*scores, np.nan]]))
     assert band.iloc[0].tolist() == pytest.approx(expected)
 

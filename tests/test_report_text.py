@@ -10,9 +10,10 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from PIL import Image
 
+from valuerl.figures import Estimate, number
 from valuerl.reports.drawing import Chart, Interval, Panel, draw
-from valuerl.reports.estimates import Estimate, deviation
-from valuerl.reports.text import number, p_value
+from valuerl.reports.estimates import deviation
+from valuerl.reports.text import p_value
 
 
 @pytest.mark.parametrize(

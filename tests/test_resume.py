@@ -207,14 +207,20 @@ def test_damage_is_named_and_changes_nothing():
             valuerl.load(path.parent) if "policy" in name else resume(f"run{index}", 900)
         assert Path(f"run{index}/result.json").exists()
     record = json.loads(Path("good/run.json").read_text())
-    Path("good/run.json").write_text(json.dumps(record | {"format": 2}))
+    Path("good/run.json").write_text(json.dumps(record | {"format": 99}))
     for use in (resume, valuerl.load):
-        with pytest.raises(valuerl.UsageError, match=r"has format 2.*Upgrade"):
+        with pytest.raises(valuerl.UsageError, match=r"has format 99.*Upgrade"):
             use("good")
 
 
-def test_a_stored_run_of_format_1_loads_and_resumes():
-    stored = Path(__file__).with_name("fixtures") / "format-1"
+def test_a_scaler_of_format_1_still_clips_where_it_did():
+    policy = valuerl.load(Path(__file__).with_name("fixtures") / "format-1" / "mutual")
+    assert policy.q_values([50, -50, 0.05, 9]) == approx([-907.14313, -610.20844], abs=1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_loads_and_resumes(version):
+    stored = Path(__file__).with_name("fixtures") / f"format-{version}"
     expected = json.loads((stored / "expected.json").read_text())
     for name, facts in expected.items():
         shutil.copytree(stored / name, name)

@@ -186,7 +186,7 @@ def test_train_and_evaluate_print_one_json_object(cli):
 def test_plain_progress_lines(monkeypatch, capsys):
     monkeypatch.setattr(progress.Lines, "seconds_between", 0)
     train("CartPole-v1", progress=True)
-    last = capsys.readouterr().err.splitlines()[-1]
+    last = capsys.readouterr().err.partition("Finished")[0].splitlines()[-1]
     assert all(part in last for part in ("/600 steps", "score", "steps/s", "left"))
 
 

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from probes import Counter, log, train, trainer_for
+from probes import TINY, Counter, log, train, trainer_for
 from pytest import approx
 
+from valuerl.runs.plan import plan_new
 from valuerl.settings.resolve import Task, resolve, scaled
 from valuerl.training import schedules
 
@@ -54,7 +55,7 @@ def test_linear_schedules():
         prioritized=True,
         steps_per_update=50,
     )
-    rates, exponents, _ = schedules.for_updates(s, 0, 3)
+    rates, exponents, *_ = schedules.for_updates(s, 0, 3)
     assert (rates, exponents) == (approx([0.6, 0.2, 0.2]), approx([0.7, 1, 1]))
 
 
@@ -67,8 +68,11 @@ def test_steps_are_real_transitions_for_any_number_of_environments(num_envs):
             taken.append(action)
             return super().step(action)
 
-    run = train(Counted, num_envs=num_envs, eval_every=0, final_episodes=0)
-    assert 600 <= run.steps == len(taken) < 600 + max(32, num_envs)
+    settings = {"num_envs": num_envs, "eval_every": 0, "final_episodes": 0}
+    plan_new(Counted, TINY | settings)
+    in_the_trial = len(taken)
+    run = train(Counted, **settings)
+    assert 600 <= run.steps == len(taken) - 2 * in_the_trial < 600 + max(32, num_envs)
     assert run.updates == (run.steps - 100) // 4
     assert all(row["return"] == row["length"] for row in log(run, "episodes"))
 

@@ -171,3 +171,14 @@ def test_minigrid_names_its_mission_and_trains_with_the_wrapper(cli):
     status, output, _ = cli("train", "--wrappers", wrapper, env, *small.split())
     assert status == 0
     assert valuerl.load(json.loads(output)["run"]).spaces.leaves[0].shape == (7, 7, 3)
+
+
+def test_the_commands_take_the_wrappers_again_and_watch_keeps_them(run, cli):
+    def printed(*words):
+        return json.loads(cli(*words, "--json")[1])
+
+    shorter = "--wrappers", "gymnasium.wrappers:TimeLimit", "max_episode_steps=2"
+    assert printed("watch", run.path)["returns"] == [6]
+    assert printed("watch", run.path, *shorter)["returns"] == [2]
+    assert printed("evaluate", run.path, "--episodes", 1, *shorter)["returns"] == [2]
+    assert "can't change them" in cli("resume", run.path, "--steps", 2000, *shorter)[2]

@@ -6,8 +6,7 @@ from pathlib import Path
 import pandas as pd
 from scipy import stats
 
-from valuerl.reports import estimates
-from valuerl.reports.text import number, with_interval
+from valuerl.figures import Estimate, mean, number, with_interval
 
 HERE = Path(__file__).parent
 ALIKE_RETURN = 50  # A quarter of the solving score.
@@ -43,7 +42,7 @@ def of(seeds, variant, column):
 def difference(first, second):
     """With Welch's 95% interval."""
     interval = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    return estimates.Estimate(first.mean() - second.mean(), *interval)
+    return Estimate(first.mean() - second.mean(), *interval)
 
 
 def verdict(estimate, claim):
@@ -131,7 +130,7 @@ def paper_b(study, score):
     ]
 
     def means(variant, column):
-        return [estimates.mean(of(seeds, variant, column)) for seeds in by_env.values()]
+        return [mean(of(seeds, variant, column)) for seeds in by_env.values()]
 
     def judged(text, found, claim):
         return [text, *(f"{with_interval(each)}: {verdict(each, claim)}" for each in found)]

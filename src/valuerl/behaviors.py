@@ -1,8 +1,10 @@
-"""How an agent with discrete actions explores."""
+"""How an agent explores."""
 
-from jaxtyping import Bool, Float, Int
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
 
 from valuerl.arrays import Array
+from valuerl.spaces.actions import Actions, BoxActions
 
 
 def greedy(q: Float[Array, "batch actions"]) -> Float[Array, "batch actions"]:
@@ -18,6 +20,16 @@ def with_random_actions(
     """With probability ε, a uniformly random legal action in place of one from p."""
     uniform = 1 / p.shape[-1] if legal is None else legal / legal.sum(-1, keepdims=True)
     return (1 - epsilon) * p + epsilon * uniform
+
+
+def at_random(
+    actions: Actions, mask: Bool[Array, "batch flags"] | None, count: int, rng: np.random.Generator
+) -> Shaped[Array, "batch ..."]:
+    """Uniform among the legal actions, or within the Box."""
+    if isinstance(actions, BoxActions):
+        return rng.uniform(-1, 1, (count, actions.size)).astype(np.float32)
+    p = with_random_actions(np.zeros((count, actions.size)), 1.0, actions.legal(mask))
+    return draw(p, rng.random((count, 1)))
 
 
 def draw(

@@ -67,6 +67,26 @@ def policy_value(
     return (softmax(logits) * (q - alpha * log_softmax(logits))).sum(-1)
 
 
+def traced_returns(
+    reward: Float[Array, "time batch"],
+    discount: Float[Array, "time batch"],
+    next_value: Float[Array, "time batch"],
+    chosen: Float[Array, "time batch"],
+    trace: Float[Array, "time batch"],
+) -> Float[Array, "time batch"]:
+    """Gₜ = rₜ + dₜ (V(sₜ₊₁) + cₜ₊₁ (Gₜ₊₁ − Q(sₜ₊₁, the policy's choice)))"""
+    returns, correction = [], 0.0
+    for t in reversed(range(len(reward))):
+        returns.append(reward[t] + discount[t] * (next_value[t] + correction))
+        correction = trace[t] * (returns[-1] - chosen[t])
+    return reward.__array_namespace__().stack(returns[::-1])
+
+
+def narrowed(q: Float[Array, "*batch actions"], share: float) -> Float[Array, "*batch actions"]:
+    """Undoes advantage learning, which widens each gap to the best action by 1 / (1 − share)."""
+    return q + share * (q.max(-1, keepdims=True) - q) if share else q
+
+
 def munchausen_bonus(
     q_taken: Float[Array, "*batch"], value: Float[Array, "*batch"]
 ) -> Float[Array, "*batch"]:

@@ -19,6 +19,7 @@ class Stream(IntEnum):
     FINAL = 6
     USER_EVALUATION = 7
     DISTURBANCE = 8
+    PLAY_OFF = 9
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -2,14 +2,34 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
-from valuerl.agents.agent import Acted, Agent, Exploration, Losses, act_discretely, of_action
-from valuerl.agents.models import DiscreteActorCritic, GaussianActorCritic, Mask, Model, lowest
+from valuerl.agents.agent import (
+    Acted,
+    Agent,
+    AgentState,
+    Appraisal,
+    Exploration,
+    Lesson,
+    Losses,
+    act_discretely,
+    of_action,
+    steps_left_loss,
+    unreported,
+)
+from valuerl.agents.models import (
+    DiscreteActorCritic,
+    GaussianActorCritic,
+    Mask,
+    Model,
+    Valuation,
+    lowest,
+)
 from valuerl.arrays import Array, Observation
 from valuerl.equations import entropy, mask_illegal, policy_value, softmax
 from valuerl.networks.heads import td_loss
@@ -28,24 +48,21 @@ class ActorCritic(Agent):
     def _total(
         self,
         model: Model,
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: PerSample,
         *,
-        taken: list[PerSample],
-        next_value: PerSample,
+        taken: list[Valuation],
+        target: PerSample,
         value: PerSample,
         excess_entropy: PerSample,
     ) -> Losses:
-        """Critics regress on r + d · V(s′), the actor maximises V(s), α steers the entropy."""
-        target = stop_gradient(batch.reward + batch.discount * next_value)
-        q = jnp.stack(taken)
-        errors = target[None] - q
-        loss = td_loss(errors, self.settings.loss).sum(0)
-        steering = -value
+        """Critics regress on the target, the actor maximises V(s), α steers the entropy."""
+        errors = stop_gradient(target)[None] - jnp.stack([one.centred for one in taken])
+        steering = steps_left_loss(model, taken[0], batch) - value / stop_gradient(model.scale)
         if self.settings.alpha == "auto":
             steering += model.log_alpha * stop_gradient(excess_entropy)
-        # Trains by both, and reports the critics' loss, which is the one that says how well Q fits.
-        loss += steering - stop_gradient(steering)
+        loss = td_loss(errors, self.settings.loss).sum(0) + unreported(model, steering)
+        q = model.uncentred(taken[0]._replace(centred=target - errors.mean(0)))
         return Losses((weights * loss).mean(), q.mean(), abs(errors).mean(0))
 
 
@@ -60,15 +77,16 @@ class DiscreteSAC(ActorCritic):
         self,
         model: DiscreteActorCritic,
         targets: tuple[Network, ...],
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: PerSample,
         noise: Float[Array, " n"],
     ) -> Losses:
+        assert isinstance(batch, Batch), "Discrete SAC takes no trace."
         alpha, legal = stop_gradient(model.alpha), model.legal(batch.mask)
         now, after = model.inputs(batch.observation), model.inputs(batch.next_observation)
         logits = mask_illegal(model.actor(now), legal)
         next_logits = mask_illegal(model.actor(after), model.legal(batch.next_mask))
-        q = [critic(now) for critic in model.critics]
+        q = [model.estimate(critic, now).centred for critic in model.critics]
         next_q = replace(model, critics=targets).q_values(after)
 
         wanted: Array = self.settings.target_entropy
@@ -78,8 +96,8 @@ class DiscreteSAC(ActorCritic):
             model,
             batch,
             weights,
-            taken=[jax.vmap(of_action)(values, batch.action) for values in q],
-            next_value=policy_value(next_logits, next_q, alpha),
+            taken=[Valuation(jax.vmap(of_action)(values, batch.action), None) for values in q],
+            target=batch.reward + batch.discount * policy_value(next_logits, next_q, alpha),
             value=policy_value(logits, stop_gradient(lowest(q)), alpha),
             excess_entropy=entropy(softmax(logits)) - wanted,
         )
@@ -106,22 +124,37 @@ class SAC(ActorCritic):
         self,
         model: GaussianActorCritic,
         targets: tuple[Network, ...],
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: PerSample,
         noise: Float[Array, " n"],
     ) -> Losses:
-        frozen = stop_gradient(model)
-        now, after = model.inputs(batch.observation), model.inputs(batch.next_observation)
+        frozen, now = stop_gradient(model), model.inputs(batch.observation)
         noise, next_noise = noise.reshape(2, *batch.action.shape)
         action, log_density = model.sample(now, noise)
-        next_action, next_log_density = frozen.sample(after, next_noise)
-        next_q = replace(frozen, critics=targets).q_values(after, next_action)
+        if isinstance(batch, Lesson):
+            target = batch.target.centred
+        else:
+            after = model.inputs(batch.next_observation)
+            next_action, next_log_density = frozen.sample(after, next_noise)
+            next_q = replace(frozen, critics=targets).values(after, next_action).centred
+            target = batch.reward + batch.discount * (next_q - frozen.alpha * next_log_density)
         return self._total(
             model,
             batch,
             weights,
-            taken=[critic(now, batch.action)[:, 0] for critic in model.critics],
-            next_value=next_q - frozen.alpha * next_log_density,
-            value=frozen.q_values(now, action) - frozen.alpha * log_density,
+            taken=[model.judged_by(critic, now, batch.action) for critic in model.critics],
+            target=target,
+            value=frozen.values(now, action).centred - frozen.alpha * log_density,
             excess_entropy=-log_density - self.settings.target_entropy,
         )
+
+    def appraise(
+        self, state: AgentState, observation: Observation, mask: Mask, action: Array, noise: Array
+    ) -> Appraisal:
+        judge: Any = replace(state.model, critics=state.targets)
+        inputs = judge.inputs(observation)
+        # An update with a lesson leaves the second half of its noise unused.
+        own, log_density = judge.sample(inputs, jnp.resize(jnp.split(noise, 2, 1)[1], action.shape))
+        chosen, steps_left = judge.values(inputs, own)
+        value = Valuation(chosen - judge.alpha * log_density, steps_left)
+        return Appraisal(value, chosen, judge.values(inputs, action).centred)

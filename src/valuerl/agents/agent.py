@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Bool, Float, Shaped
 
 from valuerl import behaviors
-from valuerl.agents.models import Architecture, DiscreteModel, Mask, Model, create_model
+from valuerl.agents.models import Architecture, DiscreteModel, Mask, Model, Valuation, create_model
 from valuerl.arrays import Array, Observation
 from valuerl.equations import entropy, mask_illegal, softmax
 from valuerl.networks.network import Network
@@ -46,6 +46,23 @@ class Losses(NamedTuple):
     errors: Float[Array, " batch"]
 
 
+class Lesson(NamedTuple):
+    """Transitions whose targets are already worked out."""
+
+    observation: Observation
+    mask: Mask
+    action: Shaped[Array, "batch ..."]
+    target: Valuation
+
+
+class Appraisal(NamedTuple):
+    """What the target networks say of some states, and of the actions taken in them."""
+
+    value: Valuation  # V(s)
+    chosen: Float[Array, " batch"]  # Q of the policy's own action, centred.
+    taken: Float[Array, " batch"]  # Q of the given action, centred.
+
+
 @dataclass(frozen=True)
 class Agent(ABC):
     settings: Resolved
@@ -56,11 +73,22 @@ class Agent(ABC):
         self,
         model: Any,
         targets: tuple[Network, ...],
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: Float[Array, " batch"],
         noise: Float[Array, " n"],
     ) -> Losses:
         """One sum, whose gradient trains every network of the model."""
+
+    def appraise(
+        self,
+        state: AgentState,
+        observation: Observation,
+        mask: Mask,
+        action: Shaped[Array, "batch ..."],
+        noise: Float[Array, "updates n"],
+    ) -> Appraisal:
+        """`noise` is that of the updates which will learn from the result."""
+        raise NotImplementedError
 
     @abstractmethod
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted: ...
@@ -85,7 +113,7 @@ class Agent(ABC):
     def learn(
         self,
         state: AgentState,
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: Float[Array, " batch"],
         noise: Float[Array, " n"],
         learning_rate: Float[Array, ""],
@@ -94,7 +122,7 @@ class Agent(ABC):
         def objective(trained: dict[str, Any]) -> tuple[Float[Array, ""], Losses]:
             model = replace(state.model, **trained)
             losses = self.loss(model, state.targets, batch, weights, noise)
-            return losses.loss, losses
+            return losses.loss / state.model.scale**2, losses
 
         trained = _trained(state.model)
         gradient, losses = jax.grad(objective, has_aux=True)(trained)
@@ -132,6 +160,21 @@ def act_discretely(
     p = behaviors.with_random_actions(p, how.epsilon, legal)
     action = behaviors.draw(p, how.noise)
     return Acted(action, entropy(p), action == preferences.argmax(-1))
+
+
+def steps_left_loss(
+    model: Model, estimate: Valuation, batch: Batch | Lesson
+) -> Float[Array, " batch"] | float:
+    """The squared error of the steps left, in units of the horizon."""
+    if model.units is None or estimate.steps_left is None or not isinstance(batch, Lesson):
+        return 0.0
+    horizon = jnp.maximum(jax.lax.stop_gradient(model.units.horizon.steps), 1)
+    return ((batch.target.steps_left - estimate.steps_left) / horizon) ** 2
+
+
+def unreported(model: Model, loss: Any) -> Any:
+    """0, with the gradient of a loss that has no units. The log holds the TD loss alone."""
+    return (loss - jax.lax.stop_gradient(loss)) * jax.lax.stop_gradient(model.scale) ** 2
 
 
 def of_action(values: Float[Array, "actions ..."], action: Array) -> Float[Array, "..."]:

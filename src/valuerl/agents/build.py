@@ -26,6 +26,11 @@ def build_agent(settings: Resolved, spaces: Spaces, custom: type[Rule] | None = 
         layer_norm=s.layer_norm,
         dueling=s.dueling,
         noisy=s.noisy,
+        normalize_images=s.normalize_images,
+        scale_rewards=s.scale_rewards,
+        center_rewards=s.center_rewards,
+        learned_alpha=s.alpha == "auto",
+        advantage_learning=s.advantage_learning,
     )
     if s.base == "sac":
         return SAC(s, replace(architecture, family="sac"))

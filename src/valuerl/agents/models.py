@@ -11,11 +11,12 @@ from jaxtyping import Bool, Float, Shaped
 
 from valuerl import behaviors
 from valuerl.arrays import Array, Observation
-from valuerl.equations import entropy, mask_illegal, softmax, squashed_gaussian
+from valuerl.equations import entropy, mask_illegal, narrowed, softmax, squashed_gaussian
 from valuerl.networks.heads import Head, duel
-from valuerl.networks.inputs import Inputs, Scaler, as_vector, encode
+from valuerl.networks.inputs import Inputs, create_scaler, encode
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
+from valuerl.networks.scaling import ImageScaler, RewardUnits, Scaler
 from valuerl.spaces.described import Spaces
 
 LOG_STD_RANGE = (-10.0, 2.0)
@@ -37,6 +38,18 @@ class Architecture:
     layer_norm: bool = False
     dueling: bool = False
     noisy: bool = False
+    normalize_images: bool = False
+    scale_rewards: bool = False
+    center_rewards: bool = False  # Each critic has one more output, for the steps that are left.
+    learned_alpha: bool = False  # Then α is measured in the rewards' scale.
+    advantage_learning: float = 0.0  # The networks widen the gaps between actions by 1/(1 − this).
+
+
+class Valuation(NamedTuple):
+    """Q in the user's units, in two parts, so that a large constant costs no precision."""
+
+    centred: Float[Array, "batch ..."]
+    steps_left: Float[Array, " batch"] | None  # Discounted. Each pays the rewards' centre.
 
 
 class Choice(NamedTuple):
@@ -48,19 +61,33 @@ class Choice(NamedTuple):
 @pytree
 class Model:
     architecture: Architecture = static()
-    scalers: tuple[Scaler | None, ...]
+    scalers: tuple[Scaler | ImageScaler | None, ...]
     critics: tuple[Network, ...]
     actor: Network | None
     log_alpha: Float[Array, ""] | None
+    units: RewardUnits | None
 
     def inputs(self, observation: Observation) -> Inputs:
         return encode(self.architecture.spaces.leaves, self.scalers, observation)
 
-    def having_seen(self, observation: Observation) -> Self:
-        """The model with these observations counted in its input scaling."""
-        leaves = zip(self.architecture.spaces.leaves, self.scalers, observation, strict=True)
-        scalers = (scaler and scaler.updated(as_vector(leaf, x)) for leaf, scaler, x in leaves)
-        return replace(self, scalers=tuple(scalers))
+    @property
+    def scale(self) -> Float[Array, ""] | float:
+        """The reward that one unit of a critic's output stands for."""
+        return 1.0 if self.units is None else self.units.scale
+
+    def estimate(self, critic: Network, inputs: Inputs, *action: Array) -> Valuation:
+        outputs = critic(inputs, *action)
+        if self.units is None:
+            return Valuation(outputs, None)
+        if not self.architecture.center_rewards:
+            return Valuation(outputs * self.scale, None)
+        return Valuation(outputs[:, :-1] * self.scale, self.units.steps_left(outputs[:, -1]))
+
+    def uncentred(self, estimate: Valuation) -> Float[Array, "batch ..."]:
+        centred, steps_left = estimate
+        if self.units is None or steps_left is None:
+            return centred
+        return centred + (self.units.centre * steps_left).reshape(-1, *[1] * (centred.ndim - 1))
 
     def member(self, index: int) -> Self:
         architecture = replace(self.architecture, critics=1)
@@ -69,7 +96,8 @@ class Model:
     @property
     def alpha(self) -> Float[Array, ""]:
         assert self.log_alpha is not None, "Only a soft model has an α."
-        return self.log_alpha.__array_namespace__().exp(self.log_alpha)
+        alpha = self.log_alpha.__array_namespace__().exp(self.log_alpha)
+        return alpha * self.scale if self.architecture.learned_alpha else alpha
 
     def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, "batch ..."]:
         raise NotImplementedError
@@ -85,8 +113,11 @@ class Model:
 
 
 class DiscreteModel(Model):
-    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+    def values(self, inputs: Inputs) -> Valuation:
         raise NotImplementedError
+
+    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        return self.uncentred(self.values(inputs))
 
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
         """What the greedy policy maximises."""
@@ -107,13 +138,15 @@ class DiscreteModel(Model):
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
     ) -> Choice:
         inputs, legal = self.inputs(observation), self.legal(mask)
-        preferences = mask_illegal(self.preferences(inputs), legal)
+        values = self.values(inputs)
+        preferences = values.centred if self.actor is None else self.preferences(inputs)
+        preferences = mask_illegal(preferences, legal)
         if soft or epsilon:
             p = self.soft_policy(preferences) if soft else behaviors.greedy(preferences)
             action = behaviors.draw(behaviors.with_random_actions(p, epsilon, legal), noise)
         else:
             action = preferences.argmax(-1)
-        q = preferences if self.actor is None else self.q_values(inputs)
+        q = self.uncentred(values)
         return Choice(action, q[np.arange(len(q)), action], entropy(p) if soft else noise[:, 0] * 0)
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch 1"]:
@@ -122,18 +155,20 @@ class DiscreteModel(Model):
 
 @pytree
 class QModel(DiscreteModel):
-    def outputs(self, critic: Network, inputs: Inputs) -> Float[Array, "batch actions atoms"]:
-        flat = critic(inputs)
+    def outputs(self, critic: Network, inputs: Inputs) -> Valuation:
+        """With `centred` as [batch, actions, atoms]."""
+        flat, steps_left = self.estimate(critic, inputs)
         outputs = flat.reshape(flat.shape[0], -1, self.architecture.head.atoms)
-        return duel(outputs) if self.architecture.dueling else outputs
+        return Valuation(duel(outputs) if self.architecture.dueling else outputs, steps_left)
 
-    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
-        first, *others = (
-            self.architecture.head.mean(self.outputs(c, inputs)) for c in self.critics
-        )
-        return sum(others, first) / len(self.critics) if others else first
+    def values(self, inputs: Inputs) -> Valuation:
+        each = [self.outputs(critic, inputs) for critic in self.critics]
+        first, *others = (self.architecture.head.mean(one.centred) for one in each)
+        q = sum(others, first) / len(each) if others else first
+        return Valuation(narrowed(q, self.architecture.advantage_learning), each[0].steps_left)
 
-    preferences = q_values
+    def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
+        return self.values(inputs).centred
 
     def soft_policy(
         self, preferences: Float[Array, "batch actions"]
@@ -149,8 +184,8 @@ def lowest(values: list[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:
 class DiscreteActorCritic(DiscreteModel):
     actor: Network
 
-    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
-        return lowest([critic(inputs) for critic in self.critics])
+    def values(self, inputs: Inputs) -> Valuation:
+        return Valuation(lowest([self.estimate(c, inputs).centred for c in self.critics]), None)
 
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
         return self.actor(inputs)
@@ -168,7 +203,15 @@ class GaussianActorCritic(Model):
     def q_values(
         self, inputs: Inputs, action: Float[Array, "batch size"]
     ) -> Float[Array, " batch"]:
-        return lowest([critic(inputs, action)[:, 0] for critic in self.critics])
+        return self.uncentred(self.values(inputs, action))
+
+    def values(self, inputs: Inputs, action: Float[Array, "batch size"]) -> Valuation:
+        each = [self.judged_by(critic, inputs, action) for critic in self.critics]
+        return Valuation(lowest([one.centred for one in each]), each[0].steps_left)
+
+    def judged_by(self, critic: Network, inputs: Inputs, action: Array) -> Valuation:
+        column, steps_left = self.estimate(critic, inputs, action)
+        return Valuation(column[:, 0], steps_left)
 
     def sample(
         self, inputs: Inputs, noise: Float[Array, "batch size"]
@@ -184,7 +227,7 @@ class GaussianActorCritic(Model):
     def choose(
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
     ) -> Choice:
-        if not soft:  # Q holds entropy, so it says nothing about the greedy policy's return.
+        if not soft:  # Q values the sampling policy, and says nothing of the greedy one's return.
             return Choice(
                 self.best_action(observation, mask), noise[:, 0] * np.nan, noise[:, 0] * 0
             )
@@ -204,15 +247,14 @@ def create_model(architecture: Architecture, rng: np.random.Generator, alpha: fl
         leaves = a.spaces.leaves
         return Network.create(rng, leaves, a.hidden, outputs, extra_inputs=extra_inputs, **options)
 
-    scalers = tuple(
-        Scaler.create(leaf.width) if a.normalize and leaf.kind == "vector" else None
-        for leaf in a.spaces.leaves
-    )
+    scalers = tuple(create_scaler(x, a.normalize, a.normalize_images) for x in a.spaces.leaves)
     log_alpha = np.array(np.log(alpha), np.float32) if a.soft else None
+    units = RewardUnits.create() if a.scale_rewards else None
     if a.family == "sac":
-        critics = tuple(network(1, extra_inputs=actions) for _ in range(a.critics))
-        return GaussianActorCritic(a, scalers, critics, network(2 * actions), log_alpha)
-    critics = tuple(network((actions + a.dueling) * a.head.atoms) for _ in range(a.critics))
+        critics = tuple(network(1 + a.center_rewards, actions) for _ in range(a.critics))
+        return GaussianActorCritic(a, scalers, critics, network(2 * actions), log_alpha, units)
+    outputs = (actions + a.dueling) * a.head.atoms + a.center_rewards
+    critics = tuple(network(outputs) for _ in range(a.critics))
     if a.family == "discrete-sac":
-        return DiscreteActorCritic(a, scalers, critics, network(actions), log_alpha)
-    return QModel(a, scalers, critics, None, log_alpha)
+        return DiscreteActorCritic(a, scalers, critics, network(actions), log_alpha, units)
+    return QModel(a, scalers, critics, None, log_alpha, units)

@@ -2,17 +2,30 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
-from valuerl.agents.agent import Acted, Agent, Exploration, Losses, act_discretely, of_action
-from valuerl.agents.models import Mask, Model, QModel
+from valuerl.agents.agent import (
+    Acted,
+    Agent,
+    AgentState,
+    Appraisal,
+    Exploration,
+    Lesson,
+    Losses,
+    act_discretely,
+    of_action,
+    steps_left_loss,
+    unreported,
+)
+from valuerl.agents.models import Mask, Model, QModel, Valuation
 from valuerl.agents.rules import Rule, Values
 from valuerl.arrays import Array, Observation
-from valuerl.equations import mask_illegal, munchausen_bonus
+from valuerl.equations import double_value, mask_illegal, munchausen_bonus, narrowed
 from valuerl.errors import UsageError
 from valuerl.networks.heads import Target
 from valuerl.networks.layers import noise_size, perturb
@@ -47,40 +60,84 @@ class QAgent(Agent):
         self,
         model: QModel,
         targets: tuple[Network, ...],
-        batch: Batch,
+        batch: Batch | Lesson,
         weights: Float[Array, " batch"],
         noise: Float[Array, " n"],
     ) -> Losses:
         members, targets = perturb((model.critics, stop_gradient(targets)), noise)
 
-        # The compiler drops the passes that the rule doesn't read, and all members share the rest.
-        def evaluate(observation: Observation, mask: Mask) -> State:
-            inputs = model.inputs(observation)
-            online, target = (
-                jnp.stack([model.outputs(network, inputs) for network in networks], 1)
-                for networks in (members, targets)
-            )
-            return online, target, model.legal(mask)
-
-        now = evaluate(batch.observation, batch.mask)
-        after = stop_gradient(evaluate(batch.next_observation, batch.next_mask))
-        transitions = (now, batch.action, batch.reward, batch.discount, after)
-        each = [jax.vmap(partial(self._member_loss, i))(*transitions) for i in range(len(members))]
+        now, estimate, _ = self._evaluate(model, members, targets, batch.observation, batch.mask)
+        if isinstance(batch, Lesson):
+            outcome: Any = batch.target.centred, None, None
+        else:
+            following = batch.next_observation, batch.next_mask
+            after = stop_gradient(self._evaluate(model, members, targets, *following)[0])
+            outcome = batch.reward, batch.discount, after
+        each = [
+            jax.vmap(partial(self._member_loss, i))(now, batch.action, *outcome)
+            for i in range(len(members))
+        ]
         loss, q, errors = (sum(terms) for terms in zip(*each, strict=True))
-        return Losses((weights * loss).mean(), jnp.mean(q) / len(each), errors / len(each))
+        loss += unreported(model, steps_left_loss(model, estimate, batch))
+        q = model.uncentred(estimate._replace(centred=q / len(each)))
+        return Losses((weights * loss).mean(), q.mean(), errors / len(each))
+
+    def appraise(
+        self, state: AgentState, observation: Observation, mask: Mask, action: Array, noise: Array
+    ) -> Appraisal:
+        model: Any = state.model
+        now, _, estimate = self._evaluate(model, model.critics, state.targets, observation, mask)
+
+        def of_one(now: State, action: Array) -> tuple[Array, Array, Array]:
+            q = self._values(0, now)
+            chosen = double_value(q.online, q.target)
+            return self._scalar("value", q), chosen, of_action(q.target, action)
+
+        value, chosen, taken = jax.vmap(of_one)(now, action)
+        return Appraisal(estimate._replace(centred=value), chosen, taken)
+
+    def _evaluate(
+        self,
+        model: QModel,
+        members: tuple[Network, ...],
+        targets: tuple[Network, ...],
+        observation: Observation,
+        mask: Mask,
+    ) -> tuple[State, Valuation, Valuation]:
+        """Also returns the first member's online and target estimates.
+
+        The compiler drops the passes that the rule doesn't read, and all members share the rest.
+        """
+        inputs = model.inputs(observation)
+        online, target = (
+            [model.outputs(network, inputs) for network in networks]
+            for networks in (members, targets)
+        )
+        stacks = [jnp.stack([one.centred for one in each], 1) for each in (online, target)]
+        return (stacks[0], stacks[1], model.legal(mask)), online[0], target[0]
 
     def _member_loss(
-        self, member: int, now: State, action: Array, reward: Array, discount: Array, after: State
+        self,
+        member: int,
+        now: State,
+        action: Array,
+        reward: Array,
+        discount: Array,
+        after: State | None,
     ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
-        """One member's loss, Q-value and error, for one transition."""
+        """One member's loss, Q-value and error. With no state after, the reward is the target."""
         head, q = self.architecture.head, self._values(member, now)
         if self.settings.munchausen:
             bonus = munchausen_bonus(of_action(q.target, action), self.rule.value(q))
             reward += self.settings.munchausen * stop_gradient(bonus)
-        target = self._target(member, reward, discount, after)
+        if after is None:
+            target = Target(reward, 0.0, 0.0, None, None)
+        else:
+            target = self._target(member, reward, discount, after)
         taken = of_action(now[0][member], action)
         loss, error = head.loss(taken, target)
-        return loss + self._scalar("extra_loss", q, action), head.mean(taken), error
+        value = of_action(narrowed(q.online, self.settings.advantage_learning), action)
+        return loss + self._scalar("extra_loss", q, action), value, error
 
     def _target(self, member: int, reward: Array, discount: Array, after: State) -> Target:
         q = self._values(member, after)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import valuerl
-from valuerl.cli.options import given_settings, parse_env_kwargs
+from valuerl.cli.options import given_settings, parse_env_kwargs, parse_wrappers
 from valuerl.studies.catalog import study_text
 
 Output = dict[str, Any]
@@ -31,14 +31,17 @@ def train(a: Namespace) -> Output:
 
 
 def resume(a: Namespace) -> Output:
-    return _finished(valuerl.resume(a.target, a.steps, env=a.env, algo=a.algo))
+    wrappers = parse_wrappers(a.wrappers)
+    return _finished(valuerl.resume(a.target, a.steps, env=a.env, algo=a.algo, wrappers=wrappers))
 
 
 def evaluate(a: Namespace) -> Output:
+    from valuerl.runs.summary import describe_scores
+
     options = _given(a, "episodes seed state_noise noise_indices action_disturb max_steps")
-    kwargs = parse_env_kwargs(a.env_kwargs)
+    kwargs, options["wrappers"] = parse_env_kwargs(a.env_kwargs), parse_wrappers(a.wrappers)
     result = valuerl.evaluate(a.target, a.env, env_kwargs=kwargs, **options).to_dict()
-    _say(*_describe(result))
+    _say(*describe_scores(result))
     return result
 
 
@@ -52,7 +55,8 @@ def study(a: Namespace) -> Output:
         _say(f"{len(result.failed)} runs failed. The report says why.")
     failed = [entry.model_dump(exclude={"robustness"}) for entry in result.failed]
     paths = {"study": str(result.path), "report": str(result.report)}
-    return {**paths, "summary": result.summary, "findings": result.findings, "failed": failed}
+    runs = {"failed": failed, "reused": [entry.folder for entry in result.reused]}
+    return {**paths, "summary": result.summary, "findings": result.findings, **runs}
 
 
 def report(a: Namespace) -> Output:
@@ -62,7 +66,8 @@ def report(a: Namespace) -> Output:
 
 
 def watch(a: Namespace) -> Output:
-    recording = valuerl.watch(a.target, a.out, **_given(a, "env episodes seed max_steps"))
+    options = _given(a, "env episodes seed max_steps")
+    recording = valuerl.watch(a.target, a.out, wrappers=parse_wrappers(a.wrappers), **options)
     scores = ", ".join(f"{score:,.5g}" for score in recording.returns)
     _say(f"Wrote {_shown(recording.path)}: {recording.frames:,} frames, scoring {scores}")
     if not recording.complete:
@@ -109,26 +114,8 @@ def _shown(path: Path) -> str:
     return shlex.quote(f"./{short}" if str(short).startswith("-") else str(short))
 
 
-def _describe(result: Output) -> Iterator[str]:
-    yield (
-        f"Score {result['mean_return']:,.5g} ± {result['std_return']:,.3g} over "
-        f"{len(result['returns'])} fresh episodes (raw return; with rewards clipped to ±1, "
-        f"{result['mean_clipped_return']:,.5g})"
-    )
-    yield f"Protocol: {result['protocol']}"
-    if result["q_bias"] is None:
-        yield "Q bias: unknown, since every episode was cut too soon"
-    else:
-        yield f"Q bias: {result['q_bias']:+.3g}, from {result['q_bias_share']:.0%} of the steps"
-    if result["capped_episodes"]:
-        yield f"{result['capped_episodes']} episodes did not end, and were cut at the step cap."
-
-
 def _finished(run: "valuerl.Run") -> Output:
     path = _shown(run.path)
-    _say(f"Finished: {run.steps:,} steps and {run.updates:,} updates in {run.wall_seconds:,.1f} s")
-    if run.result["final"]:
-        _say(*_describe(run.result["final"]))
     _say(f"The run is in {path}. Next:", *(f"  valuerl {c} {path}" for c in ("evaluate", "watch")))
     return {"run": str(run.path), **run.result}
 

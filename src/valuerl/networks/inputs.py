@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from valuerl.arrays import Array, Observation
-from valuerl.networks.pytree import pytree
+from valuerl.networks.scaling import ImageScaler, Scaler
 from valuerl.spaces.observations import Leaf
 
 
@@ -16,38 +15,7 @@ class Inputs(NamedTuple):
     images: tuple[Array, ...]  # Each [batch, height, width, channels].
 
 
-@pytree
-class Scaler:
-    """Standardises by the mean and the deviation of all that it has seen."""
-
-    count: Array
-    mean: Array
-    deviation: Array
-    gain: Array
-
-    @staticmethod
-    def create(width: int) -> Any:
-        zeros = np.zeros((1, width), np.float32)
-        return Scaler(np.zeros((), np.float32), zeros, zeros, zeros + 1)
-
-    def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
-        xp = x.__array_namespace__()
-        return xp.minimum(xp.maximum((x - self.mean) * self.gain, -10), 10)
-
-    def updated(self, x: Float[Array, "batch width"]) -> Any:
-        count = self.count + len(x)
-        share = len(x) / count
-        # Measured from a sample, so that a constant input has a deviation of exactly 0.
-        mean = x[:1] + (x - x[:1]).mean(0, keepdims=True)
-        variance = ((x - mean) ** 2).mean(0, keepdims=True)
-        shift = mean - self.mean
-        between = share * (1 - share) * shift**2
-        deviation = jnp.sqrt((1 - share) * self.deviation**2 + share * variance + between)
-        gain = 1 / jnp.where(deviation > 0, deviation, 1)
-        return Scaler(count, self.mean + share * shift, deviation, gain)
-
-
-def as_vector(leaf: Leaf, batch: Array) -> Float[Array, "batch width"]:
+def _as_vector(leaf: Leaf, batch: Array) -> Float[Array, "batch width"]:
     flat = batch.reshape(-1, leaf.width).astype(np.float32)
     return flat if leaf.scale == 1 else flat / leaf.scale
 
@@ -67,14 +35,30 @@ def _as_image(leaf: Leaf, batch: Array) -> Float[Array, "batch height width chan
     return image.astype(np.float32) / leaf.scale
 
 
+def create_scaler(leaf: Leaf, vectors: bool, images: bool) -> Any:
+    if leaf.kind == "image" and images:
+        height, width, channels = leaf.image_shape
+        # The frames of a stack share their statistics.
+        return ImageScaler.create(height, width, 1 if leaf.stacked else channels)
+    return Scaler.create(leaf.width) if leaf.kind == "vector" and vectors else None
+
+
+def updated_scaler(leaf: Leaf, scaler: Any, stored: Array) -> Any:
+    """The scaler with these rows of the replay counted in."""
+    if scaler is None:
+        return None
+    if leaf.stacked:
+        return scaler.updated(stored.reshape(-1, *leaf.stored_shape, 1) / np.float32(leaf.scale))
+    return scaler.updated(_ENCODERS[leaf.kind](leaf, stored.reshape(-1, *leaf.shape)))
+
+
 def encode(leaves: tuple[Leaf, ...], scalers: tuple[Any, ...], observation: Observation) -> Inputs:
-    vectors, images = [], []
+    vectors: list[Array] = []
+    images: list[Array] = []
     for leaf, scaler, batch in zip(leaves, scalers, observation, strict=True):
-        if leaf.kind == "image":
-            images.append(_as_image(leaf, batch))
-        elif leaf.kind == "category":
-            vectors.append(_one_hot(leaf, batch))
-        else:
-            vector = as_vector(leaf, batch)
-            vectors.append(vector if scaler is None else scaler(vector))
+        x = _ENCODERS[leaf.kind](leaf, batch)
+        (images if leaf.kind == "image" else vectors).append(x if scaler is None else scaler(x))
     return Inputs(tuple(vectors), tuple(images))
+
+
+_ENCODERS = {"vector": _as_vector, "image": _as_image, "category": _one_hot}

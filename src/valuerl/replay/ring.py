@@ -43,6 +43,15 @@ class Batch(NamedTuple):
     next_mask: Bool[Array, "batch flags"] | None
 
 
+class Window(NamedTuple):
+    """Consecutive rows of one environment. Step t leads from state t to state t + 1."""
+
+    states: Int[Array, "time+1 batch"]  # Slots.
+    reward: Float[Array, "time batch"]
+    discount: Float[Array, "time batch"]
+    real: Bool[Array, "time batch"]  # False for a reset, and past the newest row.
+
+
 class Replay(NamedTuple):
     rows: Rows  # Each array is [length × num_envs, ...].
     time: Int[Array, ""]  # Rows that each environment has added so far.
@@ -97,20 +106,33 @@ class Ring:
         """The transitions that end in these slots, extended to as many as `n_step` steps."""
         rows, ahead = replay.rows, np.arange(self.n_step)[None]
         window = self._shift(slot[:, None], ahead)
-        later_rows = (replay.time - 1 - slot // self.num_envs) % self.length
-        stops = rows.first[window] | (ahead > later_rows[:, None])
+        stops = rows.first[window] | (ahead > self._later_rows(replay, slot)[:, None])
         steps = jnp.where(stops, ahead, self.n_step).min(-1)
         powers = self.gamma ** np.arange(self.n_step + 1, dtype=np.float32)
         rewards = jnp.where(ahead < steps[:, None], rows.reward[window], 0)
         reward, last = (rewards * powers[None, :-1]).sum(-1), self._shift(slot, steps - 1)
         discount = jnp.where(rows.terminated[last], 0, jnp.asarray(powers)[steps])
-        state, next_state = self._state(rows, self._shift(slot, -1)), self._state(rows, last)
+        state, next_state = self.state(rows, self._shift(slot, -1)), self.state(rows, last)
         return Batch(*state, rows.action[slot], reward, discount, *next_state)
+
+    def window(self, replay: Replay, slot: Int[Array, " batch"]) -> Window:
+        """The `n_step` rows from each slot on, across the ends of episodes."""
+        rows, ahead = replay.rows, np.arange(-1, self.n_step)[:, None]
+        states = self._shift(slot[None], ahead)
+        steps = states[1:]
+        real = ~rows.first[steps] & (ahead[1:] <= self._later_rows(replay, slot)[None])
+        return Window(states, rows.reward[steps], self.gamma * ~rows.terminated[steps], real)
+
+    def following(self, slot: Int[Array, "*batch"]) -> Int[Array, "*batch"]:
+        return self._shift(slot, 1)
+
+    def _later_rows(self, replay: Replay, slot: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return (replay.time - 1 - slot // self.num_envs) % self.length
 
     def _shift(self, slot: Int[Array, "*batch"], steps: Array) -> Int[Array, "*batch"]:
         return (slot + steps * self.num_envs) % (self.length * self.num_envs)
 
-    def _state(self, rows: Rows, slot: Int[Array, " batch"]) -> tuple[Observation, Array | None]:
+    def state(self, rows: Rows, slot: Int[Array, " batch"]) -> tuple[Observation, Array | None]:
         observation = tuple(
             self._stacked(array, rows.first, slot) if leaf.stacked else array[slot]
             for leaf, array in zip(self.spaces.leaves, rows.observation, strict=True)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from valuerl import figures
+from valuerl.figures import Estimate
 from valuerl.reports import estimates
 from valuerl.reports.comparisons import Comparison, Pairing, compare, improvements
-from valuerl.reports.estimates import Estimate
 from valuerl.reports.results import Group, Results
 
 NORMALISATION = (
@@ -55,11 +56,11 @@ def _summarise(group: Group) -> Summary:
     solves = [run.solve for run in group.solvers]
     return Summary(
         group,
-        estimates.mean(returns),
+        figures.mean(returns),
         estimates.iqm([returns]),
         estimates.deviation(episodes),
-        estimates.mean(group.finals("mean_clipped_return")),
-        estimates.mean(group.finals("q_bias")),
+        figures.mean(group.finals("mean_clipped_return")),
+        figures.mean(group.finals("q_bias")),
         sum(solve is not None for solve in solves) if solves else None,
         _median_wait([solve.step if solve else np.inf for solve in solves]),
         _median_wait([solve.seconds if solve else np.inf for solve in solves]),

@@ -6,7 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from valuerl.reports.estimates import Estimate, Sample, probability_of_improvement
+from valuerl.figures import Estimate
+from valuerl.reports.estimates import Sample, probability_of_improvement
 from valuerl.reports.measures import MEASURES, Measure, final_return
 from valuerl.reports.results import Group, Results
 from valuerl.reports.significance import FEWEST_POOLED_SEEDS, LEVEL, Outcome, difference_test, holm

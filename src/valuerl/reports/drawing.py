@@ -20,7 +20,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from valuerl.reports.estimates import Estimate
+from valuerl.figures import Estimate
 from valuerl.reports.fonts import font_style
 from valuerl.reports.text import one_line
 

@@ -1,31 +1,15 @@
 """Estimates over seeds, with 95% intervals. A stratum is one environment's scores."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special  # scipy.stats would add half a second to every report.
+
+from valuerl.figures import Estimate, margin
 
 Sample = tuple[np.ndarray, np.ndarray]  # Two variants' scores in one environment.
 IQM_RESAMPLES = 10_000
 IMPROVEMENT_RESAMPLES = 2_000
-
-
-class Estimate(NamedTuple):
-    """NaN stands for what the seeds can't give, such as an interval from one seed."""
-
-    value: float = np.nan
-    low: float = np.nan
-    high: float = np.nan
-
-
-def mean(scores: np.ndarray) -> Estimate:
-    """With Student's t interval."""
-    if len(scores) < 2:
-        return Estimate(*scores.tolist())
-    centre, margin = scores.mean(), _margin(scores.std(ddof=1), len(scores))
-    return Estimate(float(centre), float(centre - margin), float(centre + margin))
 
 
 def deviation(scores: Sequence[float]) -> float:
@@ -38,8 +22,8 @@ def deviation(scores: Sequence[float]) -> float:
 
 def mean_band(by_seed: pd.DataFrame) -> pd.DataFrame:
     """`mean` for each row, over the seeds that have a figure there."""
-    centre, margin = by_seed.mean(axis=1), _margin(by_seed.std(axis=1), by_seed.count(axis=1))
-    return pd.DataFrame({"value": centre, "low": centre - margin, "high": centre + margin})
+    centre, reach = by_seed.mean(axis=1), margin(by_seed.std(axis=1), by_seed.count(axis=1))
+    return pd.DataFrame({"value": centre, "low": centre - reach, "high": centre + reach})
 
 
 def iqm(strata: Sequence[np.ndarray]) -> Estimate:
@@ -69,10 +53,6 @@ def probability_of_improvement(samples: Sequence[Sample]) -> Estimate:
         )
         resampled.append((rows @ table * columns).sum(axis=1))
     return Estimate(value, *_percentile_interval(np.mean(resampled, axis=0)))
-
-
-def _margin(deviation: np.ndarray | float, seeds: np.ndarray | int) -> np.ndarray:
-    return special.stdtrit(seeds - 1, 0.975) * deviation / np.sqrt(seeds)
 
 
 def _middle_half_mean(scores: np.ndarray) -> np.ndarray:

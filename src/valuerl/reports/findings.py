@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from valuerl.figures import MISSING, counted, number, with_interval
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import MOST_VARIANTS_IN_PAIRS, Comparison
 from valuerl.reports.results import Results
 from valuerl.reports.significance import FEWEST_POOLED_SEEDS, FEWEST_SEEDS
-from valuerl.reports.text import MISSING, counted, listed, number, one_line, with_interval
+from valuerl.reports.text import listed, one_line
 
 
 def findings(analysis: Analysis) -> list[str]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from valuerl.figures import MISSING, counted, number
 from valuerl.reports.drawing import Drawn
 from valuerl.reports.results import Group, Results
 from valuerl.reports.tables import Table
-from valuerl.reports.text import MISSING, counted, number
 
 
 class EnvSettings(NamedTuple):

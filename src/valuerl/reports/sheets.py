@@ -4,9 +4,10 @@ from typing import Any
 
 import pandas as pd
 
+from valuerl.figures import Estimate
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import Comparison, Pairing
-from valuerl.reports.estimates import Estimate, deviation
+from valuerl.reports.estimates import deviation
 from valuerl.reports.results import SeedRun
 from valuerl.reports.text import for_csv
 from valuerl.runs.logs import COLUMNS

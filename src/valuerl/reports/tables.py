@@ -5,18 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from valuerl.reports import estimates
+from valuerl import figures
+from valuerl.figures import MISSING, number, with_interval
 from valuerl.reports.analysis import NORMALISATION, Analysis, Summary
 from valuerl.reports.measures import DISTURBANCES
-from valuerl.reports.text import (
-    MISSING,
-    for_latex,
-    for_markdown,
-    listed,
-    number,
-    p_value,
-    with_interval,
-)
+from valuerl.reports.text import for_latex, for_markdown, listed, p_value
 
 _ROWS_ON_A_PAGE = 35
 _T_INTERVAL = "mean over seeds [95% t interval]"
@@ -65,7 +58,7 @@ def tables(analysis: Analysis) -> dict[str, Table]:
             analysis,
             "Final clipped return",
             f"Rewards clipped to [−1, 1], for runs that trained on them: {_T_INTERVAL}.",
-            lambda s: s.final_clipped_return if s.group.clips_rewards else estimates.Estimate(),
+            lambda s: s.final_clipped_return if s.group.clips_rewards else figures.Estimate(),
         ),
         "q_error": _variants_by_env(
             analysis,
@@ -104,12 +97,12 @@ def _final_scores(analysis: Analysis) -> Table:
 
 
 def _variants_by_env(
-    analysis: Analysis, title: str, caption: str, pick: Callable[[Summary], estimates.Estimate]
+    analysis: Analysis, title: str, caption: str, pick: Callable[[Summary], figures.Estimate]
 ) -> Table:
     cells = {_names(s): pick(s) for s in analysis.summaries if np.isfinite(pick(s).value)}
     envs, variants = dict.fromkeys(env for env, _ in cells), {variant for _, variant in cells}
     rows = [
-        [variant, *(with_interval(cells.get((env, variant), estimates.Estimate())) for env in envs)]
+        [variant, *(with_interval(cells.get((env, variant), figures.Estimate())) for env in envs)]
         for variant in analysis.results.variants
         if variant in variants
     ]

@@ -1,16 +1,12 @@
-"""Numbers and names as text, and the escapes that keep a name plain in each format."""
+"""Names as text, and the escapes that keep a name plain in each format."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from decimal import Decimal
 from typing import Any
 
-from valuerl.reports.estimates import Estimate
+from valuerl.figures import number
 
-MISSING = "–"
-FINEST_DECIMAL = 12  # Beyond it lies what rounding leaves of a sum that should be 0.
 _LATEX: dict[str, Any] = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*`"},  # These would join a \\ or a !.
@@ -30,26 +26,8 @@ _LATEX: dict[str, Any] = {
 }
 
 
-def number(value: float | None) -> str:
-    """Three significant digits, or all the whole ones, and never an exponent."""
-    if value is None or not math.isfinite(value):
-        return MISSING
-    rounded = round(value, FINEST_DECIMAL) + 0.0
-    text = f"{value:,.0f}" if abs(value) >= 100 else f"{Decimal(f'{rounded:.3g}'):f}"
-    return text.replace("-", "−")
-
-
 def p_value(p: float | None) -> str:
     return "< 0.001" if p is not None and p < 0.001 else number(p)
-
-
-def with_interval(estimate: Estimate) -> str:
-    value, low, high = map(number, estimate)
-    return value if low == MISSING else f"{value} [{low}, {high}]"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: Iterable[str], most: int = 12) -> str:

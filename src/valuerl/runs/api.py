@@ -20,9 +20,10 @@ from valuerl.runs.folder import PathLike, RunFolder, locked
 from valuerl.runs.logs import has_rows, log_files
 from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
 from valuerl.runs.policy import Policy, load
-from valuerl.runs.progress import Display, display_for
+from valuerl.runs.progress import Display, Lines, display_for
 from valuerl.runs.runner import Callback, Runner
 from valuerl.runs.storage import Damaged, reading
+from valuerl.runs.summary import describe_run
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Run(os.PathLike[str]):
     updates: int
     wall_seconds: float
     score: float | None  # The policy's mean return on the final, fresh episodes.
+    summary: str = field(repr=False)  # What the run came to, in plain words.
     settings: dict[str, Any] = field(repr=False)
     result: dict[str, Any] = field(repr=False)  # As in result.json.
 
@@ -77,7 +79,7 @@ def train(
         stack.push(_clearing_a_false_start(folder))
         folder.write_record(plan.record)
         _runner(plan, folder, progress, callback, stack).run()
-    return _finished(folder)
+    return _finished(folder, progress)
 
 
 def resume(
@@ -102,7 +104,7 @@ def resume(
         stack.enter_context(locked(folder.path))
         record, result = folder.record(), folder.sound_result()
         if result and steps is None:
-            return _finished(folder)
+            return _finished(folder, progress)
         plan = plan_stored(folder, steps, env, eval_env, algo, wrappers)
         s, budget = plan.record.settings, record.settings.steps
         taken = result["steps"] if result else _saved_steps(folder)
@@ -110,7 +112,7 @@ def resume(
         if s.steps < budget and s.steps <= taken - s.round_length * s.num_envs:
             raise UsageError(f"steps is the run's total, and can't fall below its {taken:,}.")
         if result and s.steps <= taken:
-            return _finished(folder)
+            return _finished(folder, progress)
         if _has_lost_its_checkpoint(folder):
             raise Damaged(
                 f"{folder.path} has no checkpoint to go on from, and a fresh start would replace "
@@ -118,7 +120,7 @@ def resume(
             ).at(folder.checkpoint_folder)
         stack.enter_context(on_device(plan.record, plan.replay_bytes))
         _runner(plan, folder, progress, callback, stack).run(lift_early_stop=bool(result))
-    return _finished(folder)
+    return _finished(folder, progress)
 
 
 def drop_replay(run: PathLike) -> None:
@@ -196,9 +198,12 @@ def _closing_on_error(*envs: EnvLike | None) -> Any:
     return close
 
 
-def _finished(folder: RunFolder) -> Run:
+def _finished(folder: RunFolder, progress: bool | Display) -> Run:
     result, settings = folder.result() or {}, folder.record().settings.in_use()
     with reading(folder.result_file):
         score = result["final"] and result["final"]["mean_return"]
         counts = result["steps"], result["updates"], result["wall_seconds"]
-    return Run(folder.path.absolute(), *counts, score, settings, result)
+        summary = "\n".join(describe_run(result))
+    if progress:
+        (progress if isinstance(progress, Display) else Lines()).say(summary)
+    return Run(folder.path.absolute(), *counts, score, summary, settings, result)

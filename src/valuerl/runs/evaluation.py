@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from valuerl import figures
+
 
 class Played(NamedTuple):
     score: float
     clipped_score: float
     length: int
     capped: bool
-    q_error: float  # Summed over the steps that count.
-    q_steps: int
+    digest: int  # Of all that the environment answered.
+    q_error: float  # Summed over the steps.
+    q_steps: float  # Each step counts by the share of its return that was seen.
     q_visited: int
 
 
@@ -45,6 +48,16 @@ class Evaluation:
         return float(np.std(self.returns))
 
     @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval of the mean return. None from one episode."""
+        return figures.mean(np.array(self.returns))[1:] if len(self.episodes) > 1 else None
+
+    @property
+    def distinct_episodes(self) -> int:
+        """Fewer than the episodes where a task has few starts and little chance."""
+        return len({episode.digest for episode in self.episodes})
+
+    @property
     def mean_clipped_return(self) -> float:
         return float(np.mean(self.clipped_returns))
 
@@ -61,21 +74,21 @@ class Evaluation:
 
     @property
     def q_bias_share(self) -> float:
-        """The share of the visited steps that `q_bias` rests on."""
+        """The share of the returns behind `q_bias` that was seen, and not estimated."""
         steps = sum(episode.q_steps for episode in self.episodes)
         return steps / sum(episode.q_visited for episode in self.episodes)
 
     def to_dict(self) -> dict[str, Any]:
         names = (
-            "returns clipped_returns mean_return std_return mean_clipped_return q_bias "
-            "q_bias_share capped_episodes protocol"
+            "returns clipped_returns mean_return std_return interval mean_clipped_return q_bias "
+            "q_bias_share capped_episodes distinct_episodes protocol"
         )
         return {name: getattr(self, name) for name in names.split()}
 
     def rows(self) -> list[tuple[Any, ...]]:
         """As the logs hold them."""
         return [
-            (k, *e[:3], int(e.capped), e.q_error / e.q_steps if e.q_steps else None, *e[5:])
+            (k, *e[:3], int(e.capped), e.q_error / e.q_steps if e.q_steps else None, *e[6:])
             for k, e in enumerate(self.episodes)
         ]
 

@@ -1,19 +1,31 @@
 """Playing whole episodes with a fixed policy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from zlib import crc32
 
 import numpy as np
 
+from valuerl import behaviors
+from valuerl.agents.models import Choice
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.errors import RunError
 from valuerl.runs.evaluation import Evaluation, Played
 from valuerl.runs.policy import Policy
 from valuerl.runs.q_bias import q_errors
 from valuerl.seeds import Stream, generator
+from valuerl.spaces.described import Step
 
 MOST_SLOTS = 16
+Acting = Literal["greedy", "soft", "random"]
+
+
+@dataclass
+class _Episode:
+    number: int
+    steps: list[tuple[float, float, float]] = field(default_factory=list)  # Q, reward, entropy.
+    digest: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,49 +37,51 @@ class Evaluator:
     def evaluate(self, policy: Policy, episodes: int, seed: int, stream: Stream) -> Evaluation:
         played = self.play(policy, episodes, seed, stream)
         if policy.model.architecture.soft:  # Its values describe its soft policy.
-            sampled = self.play(policy, episodes, seed, stream, soft=True)
-            played = [Played(*a[:4], *b[4:]) for a, b in zip(played, sampled, strict=True)]
+            sampled = self.play(policy, episodes, seed, stream, "soft")
+            played = [Played(*a[:5], *b[5:]) for a, b in zip(played, sampled, strict=True)]
         epsilon = policy.conditions.eval_epsilon
         acting = f"ε-greedy with ε = {epsilon:g}" if epsilon else "greedy"
         return Evaluation(tuple(played), f"{self.protocol}; {acting}")
 
     def play(
-        self,
-        policy: Policy,
-        episodes: int,
-        seed: int,
-        stream: Stream,
-        soft: bool = False,
+        self, policy: Policy, episodes: int, seed: int, stream: Stream, acting: Acting = "greedy"
     ) -> list[Played]:
         """Each slot plays its own share of the episodes, so short ones are not favoured."""
-        pool, now, spaces, conditions = self.pool, self.pool.now, policy.spaces, policy.conditions
-        slots = len(now.first)
-        pool.begin(EpisodeSeeds(seed, stream, int(soft), slots))
-        rng = generator(seed, stream, soft)
-        epsilon = 0.0 if soft else conditions.eval_epsilon
-        episode_of = list(range(slots))
-        steps: list[list[tuple[float, float, float]]] = [[] for _ in range(slots)]
+        pool, now, spaces = self.pool, self.pool.now, policy.spaces
+        slots, soft = len(now.first), acting == "soft"
+        pool.begin(seeds := EpisodeSeeds(seed, stream, int(soft), slots))
+        rng, rng_at_cuts = generator(seed, stream, soft), generator(seed, stream, soft, 1)
+        under_way = [_Episode(slot) for slot in range(slots)]
         played: dict[int, Played] = {}
-        while active := [slot for slot in range(slots) if episode_of[slot] < episodes]:
+        while active := [slot for slot in range(slots) if under_way[slot].number < episodes]:
             self.poll()
             rows = slice(None) if len(active) == slots else np.array(active)
-            seen = now.rows(rows)
-            noise = policy.model.draw_noise(rng, len(active))
-            choice = policy.choose(seen.observation, seen.mask, noise, soft, epsilon)
+            choice = _choose(policy, now.rows(rows), acting, rng)
             pool.step(spaces.actions.to_env(choice.action), active)
-            if fault := spaces.fault(now.rows(rows)):
-                raise RunError(f"In evaluation, {fault}.")
+            if spaces.fault(now.rows(rows)):
+                slot = next(slot for slot in active if spaces.fault(now.rows([slot])))
+                number, steps = under_way[slot].number, under_way[slot].steps
+                raise RunError(
+                    f"In evaluation, {spaces.fault(now.rows([slot]))}: at step "
+                    f"{len(steps) + (not now.first[slot]):,} of the episode with seed "
+                    f"{seeds.of(slot, number // slots)}."
+                )
             for slot, q, entropy in zip(
                 active, choice.q.tolist(), choice.entropy.tolist(), strict=True
             ):
+                episode = under_way[slot]
+                for leaf in now.observation:
+                    episode.digest = crc32(leaf[slot : slot + 1], episode.digest)
                 if now.first[slot]:
                     continue
-                steps[slot].append((q, now.reward[slot], entropy))
+                episode.steps.append((q, now.reward[slot], entropy))
                 ended = now.terminated[slot] or now.truncated[slot]
-                if ended or len(steps[slot]) == conditions.eval_max_steps:
-                    ending = bool(now.terminated[slot]), not ended
-                    played[episode_of[slot]] = _summarise(policy, np.array(steps[slot]), *ending)
-                    steps[slot], episode_of[slot] = [], episode_of[slot] + slots
+                if ended or len(episode.steps) == policy.conditions.eval_max_steps:
+                    following = None
+                    if not now.terminated[slot]:
+                        following = _choose(policy, now.rows([slot]), acting, rng_at_cuts)
+                    played[episode.number] = _summarise(policy, episode, following, not ended)
+                    under_way[slot] = _Episode(episode.number + slots)
                     pool.cut([slot])
         return [played[episode] for episode in range(episodes)]
 
@@ -85,11 +99,24 @@ class Evaluator:
         return best, singles[best]
 
 
-def _summarise(policy: Policy, steps: np.ndarray, terminated: bool, capped: bool) -> Played:
-    q, rewards, entropy = steps.T
+def _choose(policy: Policy, seen: Step, acting: Acting, rng: np.random.Generator) -> Choice:
+    model, count = policy.model, len(seen.first)
+    if acting == "random":
+        action = behaviors.at_random(policy.spaces.actions, seen.mask, count, rng)
+        return Choice(action, np.full(count, np.nan), np.zeros(count))
+    epsilon = 0.0 if acting == "soft" else policy.conditions.eval_epsilon
+    noise = model.draw_noise(rng, count)
+    return policy.choose(seen.observation, seen.mask, noise, acting == "soft", epsilon)
+
+
+def _summarise(policy: Policy, episode: _Episode, following: Choice | None, capped: bool) -> Played:
+    """`following` is what the policy would have done next, if the episode was cut."""
+    q, rewards, entropy = np.array(episode.steps).T
     clipped, conditions = rewards.clip(-1, 1), policy.conditions
-    bonuses = entropy * (float(policy.model.alpha) if policy.model.architecture.soft else 0)
+    alpha = float(policy.model.alpha) if policy.model.architecture.soft else 0
+    tail = None if following is None else float(following.q[0] + alpha * following.entropy[0])
     learned = clipped if conditions.clip_rewards else rewards
-    errors = q_errors(q, learned, bonuses, conditions.gamma, terminated)
-    scores = float(rewards.sum()), float(clipped.sum())
-    return Played(*scores, len(q), capped, float(errors.sum()), len(errors), len(q))
+    errors, seen = q_errors(q, learned, alpha * entropy, conditions.gamma, tail)
+    scores, digest = (rewards.sum(), clipped.sum()), crc32(rewards.tobytes(), episode.digest)
+    bias = float(errors.sum()), float(seen.sum()), len(q)
+    return Played(float(scores[0]), float(scores[1]), len(q), capped, digest, *bias)

@@ -104,7 +104,8 @@ class RunFolder:
             return Record(**content)
 
     def write_record(self, record: Record) -> None:
-        content = record.model_dump(mode="json") | {"settings": record.settings.in_use()}
+        content = record.model_dump(mode="json")
+        content |= {"format": FORMAT, "settings": record.settings.in_use()}
         write_json(self.record_file, content)
 
     def result(self) -> dict[str, Any] | None:

@@ -5,6 +5,8 @@ import io
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,13 @@ def log_files(folder: Path) -> dict[str, Path]:
 def has_rows(folder: Path, name: str) -> bool:
     path = log_files(folder)[name]
     return path.exists() and path.stat().st_size > len(COLUMNS[name]) + 1
+
+
+def evaluation_returns(folder: Path) -> dict[int, list[float]]:
+    """The returns of each evaluation, by its step."""
+    with log_files(folder)["evaluations"].open() as file:
+        by_step = groupby(csv.DictReader(file), itemgetter("step"))
+        return {int(step): [float(row["return"]) for row in rows] for step, rows in by_step}
 
 
 class Logs:

@@ -81,9 +81,8 @@ def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = 
         defaults |= {k: v for k, v in eval_source.defaults.items() if k == "eval_max_steps"}
     if eval_source is None:
         given = {"eval_every": 0, **given}
-    task = Task(
-        _kind(spaces), spaces.actions.size, defaults, bool(source.instance), type(source) is Source
-    )
+    traits = bool(source.instance), type(source) is Source, spaces.actions.masked
+    task = Task(_kind(spaces), spaces.actions.size, defaults, *traits)
     settings = resolve(given, task, rule)
     warnings = tuple(_trial(source, eval_source, spaces, settings))
     spaces = with_origins(source, spaces)
@@ -238,7 +237,7 @@ def _eval_source(
 
 def _kind(spaces: Spaces) -> recipes.Kind:
     if spaces.actions.kind == "box":
-        return "box"
+        return "image-box" if spaces.has_images else "box"
     if spaces.has_images:
         return "image" if has_large_images(spaces) else "grid"
     return "tabular" if all(leaf.kind == "category" for leaf in spaces.leaves) else "vector"

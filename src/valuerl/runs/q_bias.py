@@ -3,20 +3,21 @@
 import numpy as np
 from jaxtyping import Float
 
-UNSEEN_WEIGHT = 0.01
 Series = Float[np.ndarray, " steps"]
 
 
 def q_errors(
-    q: Series, rewards: Series, bonuses: Series, gamma: float, terminated: bool
-) -> Float[np.ndarray, " used"]:
-    """Q(sₜ,aₜ) − (rₜ + Σₖ≥₁ γᵏ (rₜ₊ₖ + bonusₜ₊ₖ)), where a soft agent's bonus is α H(π(·|s)).
+    q: Series, rewards: Series, bonuses: Series, gamma: float, tail: float | None
+) -> tuple[Series, Series]:
+    """Q(sₜ,aₜ) − (rₜ + Σₖ≥₁ γᵏ (rₜ₊ₖ + bonusₜ₊ₖ)), and the share of each return that was seen.
 
-    If the episode was cut, the steps whose unseen tail weighs more than 1% are left out.
+    A soft agent's bonus is α H(π(·|s)). Where an episode was cut, the agent's own value, `tail`,
+    stands for the rest. An offset in Q then shows in each error only by the share that was seen,
+    so the sum of the errors over the sum of the shares recovers it.
     """
-    returns, following = [], 0.0
+    returns, following = [], tail or 0.0
     for reward, bonus in zip(rewards[::-1].tolist(), bonuses[::-1].tolist(), strict=True):
         returns.append(reward + gamma * following)
         following = returns[-1] + bonus
-    errors = q - returns[::-1]
-    return errors if terminated else errors[gamma ** np.arange(len(q), 0, -1) <= UNSEEN_WEIGHT]
+    unseen = np.zeros(len(q)) if tail is None else gamma ** np.arange(len(q), 0.0, -1)
+    return q - returns[::-1], 1 - unseen

@@ -10,7 +10,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import jax
 
 from valuerl.agents.models import Model
 from valuerl.imports import import_extra
@@ -20,16 +23,18 @@ from valuerl.runs.evaluation import Evaluation
 from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
 from valuerl.runs.folder import RunFolder
 from valuerl.runs.interrupts import Aborted, deferred_interrupts
-from valuerl.runs.logs import COLUMNS, Logs, has_rows, log_files
+from valuerl.runs.logs import COLUMNS, Logs, evaluation_returns, has_rows, log_files
 from valuerl.runs.plan import Plan
 from valuerl.runs.policy import Policy
 from valuerl.runs.progress import Display
 from valuerl.runs.salvage import WatchedTrainer
 from valuerl.runs.storage import set_aside, write_json, writing
+from valuerl.runs.verdict import is_clearly_worse, judge_run, wins_play_off
 from valuerl.seeds import Stream
 from valuerl.training.tally import Totals
 
 Callback = Callable[[Evaluation], bool | None]
+LEAST_SELECTION_STEPS = 200
 
 
 @dataclass
@@ -43,6 +48,7 @@ class History:
     policy_step: int | None = None
     policy_member: int = 0
     policy_score: float | None = None
+    policy_returns: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -120,6 +126,7 @@ class Runner:
             self._policy().save(folder.policy_file)
         for note in [] if self._is_over() else self._resume_notes:
             self._note(f"Resumed at step {self.steps:,}. {note}")
+        history.notes += [text for text in self._plan.warnings if text not in history.notes]
         if self._settings.tensorboard:
             writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
             board = writer(str(folder.path / "tensorboard"), purge_step=self.steps + 1)
@@ -198,7 +205,7 @@ class Runner:
             (t.greedy, t.steps if model.architecture.family != "sac" else 0),
         ]
         means = [total / count if count else math.nan for total, count in sums]
-        means.append(math.nan if model.log_alpha is None else math.exp(model.log_alpha))
+        means.append(math.nan if model.log_alpha is None else float(jax.device_get(model).alpha))
         scheduled = self._scheduled(self._settings.log_every)
         self._logs.add("training", [(self.steps, scheduled, clock.updates, t.episodes, *means)])
         self._logs.add("timing", [(self.steps, round(self._seconds(), 3))])
@@ -218,14 +225,23 @@ class Runner:
         self._logs.add("evaluations", [(self.steps, scheduled, member, *r) for r in result.rows()])
         self._logs.add("timing", [(self.steps, round(self._seconds(), 3))])
         history.stopped_early = s.stop_score is not None and score >= s.stop_score
-        if s.keep == "last" or history.policy_score is None or score >= history.policy_score:
+        if self._replaces_the_policy(result):
             self._keep(policy, member, score)
+            history.policy_returns = result.returns
             self._save(replay=s.keep_replay or not self._is_over())
         self._logs.flush()
         self._status = f"score {score:,.4g}"
         self._plot("evaluation", {"return": score, "q_bias": result.q_bias})
         if self._callback and self._callback(replace(result, step=self.steps)):
             history.stopped_early = True
+
+    def _replaces_the_policy(self, result: Evaluation) -> bool:
+        keep, kept = self._settings.keep, self._history
+        if keep == "last" or kept.policy_score is None:
+            return True
+        if keep == "recent":
+            return not is_clearly_worse(result.returns, kept.policy_returns)
+        return result.mean_return >= kept.policy_score
 
     def _keep(self, policy: Policy, member: int, score: float | None) -> None:
         history, self._kept = self._history, policy.model
@@ -238,12 +254,20 @@ class Runner:
         if not s.eval_every:
             member, policy = 0, self._current()
             if evaluator:
-                member, policy = evaluator.best_member(policy, s.eval_episodes, s.seed)
+                # Picking a member should not outlast the training.
+                cap = min(s.eval_max_steps, max(LEAST_SELECTION_STEPS, self.steps // 10))
+                brief = Policy(policy.model, replace(policy.conditions, eval_max_steps=cap))
+                member, brief = evaluator.best_member(brief, s.eval_episodes, s.seed)
+                policy = Policy(brief.model, policy.conditions)
             self._keep(policy, member, None)
-        self._save(replay=s.keep_replay)  # The final episodes may fail, or never end.
-        final = None
+        self._save(replay=s.keep_replay)  # The episodes to come may fail, or never end.
+        if evaluator and s.keep == "recent" and history.policy_step != self.steps:
+            self._reconsider(evaluator)
+        final, judgement = None, {}
         if evaluator and s.final_episodes:
             final = evaluator.evaluate(self._policy(), s.final_episodes, s.seed, Stream.FINAL)
+            curve = evaluation_returns(self._folder.path)
+            judgement = judge_run(evaluator, self._policy(), final, curve, s.seed, self.steps)
         # After the checkpoint, so that a longer run starts this log afresh.
         self._logs.add("final", final.rows() if final else [])
         self._logs.sizes()
@@ -255,9 +279,19 @@ class Runner:
             "policy_step": history.policy_step,
             "policy_member": history.policy_member,
             "final": final and final.to_dict(),
+            **judgement,
             "notes": history.notes,
         }
         write_json(self._folder.result_file, result)
+
+    def _reconsider(self, evaluator: Evaluator) -> None:
+        """A few episodes often favour an earlier checkpoint by luck. More decide."""
+        s, history = self._settings, self._history
+        member, last = evaluator.best_member(self._current(), s.eval_episodes, s.seed)
+        if wins_play_off(evaluator, last, self._policy(), s.eval_episodes, s.seed, self.steps):
+            history.policy_returns = evaluation_returns(self._folder.path)[history.evaluated_step]
+            self._keep(last, member, fmean(history.policy_returns))
+            self._save(replay=s.keep_replay)
 
     def _current(self) -> Policy:
         self._trainer.settle()

@@ -17,8 +17,9 @@ from safetensors.numpy import save_file
 
 from valuerl.errors import RunError, UsageError
 from valuerl.runs.interrupts import unwinding_on_sigterm
+from valuerl.runs.migrations import migrated
 
-FORMAT = 1
+FORMAT = 2
 PARTIAL = ".partial-"
 
 
@@ -163,7 +164,7 @@ def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(arrays, header["facts"]) != header["crc32"]:
             raise ValueError("its checksum doesn't match")
-        return arrays, header["facts"]
+        return migrated(header["format"], arrays), header["facts"]
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> int:

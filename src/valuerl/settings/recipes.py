@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["vector", "tabular", "image", "grid", "box"]
+Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
 Recipe = dict[str, Any]
 
 
@@ -13,10 +13,12 @@ class OfBudget:
 
     share: float
     least: int = 1
+    most: int = 10**9
 
 
 SHARED: Recipe = {
-    "eval_every": OfBudget(0.1),
+    "eval_every": OfBudget(0.1, least=1_000),
+    "eval_max_steps": OfBudget(1.0, least=1_000, most=10_000),
     "eval_episodes": 10,
     "final_episodes": 20,
     "log_every": OfBudget(0.01),
@@ -26,6 +28,8 @@ SHARED: Recipe = {
     "behavior": "epsilon-greedy",
     "epsilon_final": 0.05,
     "exploration_steps": OfBudget(0.2),
+    "scale_rewards": True,
+    "trace_tolerance": 5.0,
 }
 
 _VECTOR: Recipe = {
@@ -80,59 +84,75 @@ TEXTBOOK: dict[Kind, Recipe] = {
     },
     "box": _VECTOR
     | {"steps": 250_000, "num_envs": 4, "learning_rate": 2e-3, "steps_per_update": 3},
+    "image-box": {
+        "steps": 200_000,
+        "num_envs": 4,
+        "round_steps": 128,
+        "eval_episodes": 5,
+        "final_episodes": 10,
+        "checkpoint_seconds": 300,
+        "hidden": (256, 128),
+        "learning_rate": 5e-4,
+        "learning_rate_decay": 0.05,
+        "batch_size": 32,
+        "replay_size": 100_000,
+        "warmup_steps": 2_000,
+        "steps_per_update": 4,
+        "tau": 0.02,
+    },
 }
 
-# n-step returns carry a late reward back quickly. They are only right for a recent policy, so: a
-# small replay, the few environments and the low ε.
+# Traces carry a late reward back quickly. With no Huber loss and no bonus, Q is an expected return.
+_AUTO: Recipe = {
+    "base": "ddqn",
+    "keep": "recent",
+    "normalize": True,
+    "center_rewards": True,
+    "trace": 0.9,
+    "n_step": 16,
+    "learning_rate_decay": 0.02,
+}
+_AUTO_Q: Recipe = _AUTO | {"dueling": True, "advantage_learning": 0.8}
 _AUTO_VECTOR: Recipe = {
     "num_envs": 4,
-    "round_steps": 256,
-    "normalize": True,
     "layer_norm": True,
-    "loss": "huber",
-    "gamma": 0.995,
     "learning_rate": 2e-3,
-    "learning_rate_decay": 0.02,
-    "steps_per_update": 4,
-    "tau": 0.02,
-}
-
-_AUTO_IMAGE: Recipe = {
-    "base": "ddqn",
-    "normalize": True,
-    "dueling": True,
-    "n_step": 5,
-    "loss": "huber",
-    "learning_rate": 2.5e-4,
-    "learning_rate_decay": 0.1,
+    "batch_size": 64,
 }
 
 # What `auto` adds. `base` is the algorithm that it builds on.
 AUTO: dict[Kind, Recipe] = {
-    "vector": _AUTO_VECTOR
+    "vector": _AUTO_Q
+    | _AUTO_VECTOR
     | {
-        "base": "ddqn",
         "steps": 180_000,
-        "n_step": 6,
-        "munchausen": 0.9,
-        "batch_size": 32,
-        "replay_size": OfBudget(0.1, least=15_000),
+        "gamma": 0.995,
+        "steps_per_update": 8,
+        "replay_size": OfBudget(0.3, least=30_000),
+        "advantage_learning": 0.65,
         "epsilon_final": 0.01,
-        "exploration_steps": OfBudget(0.08),
+        "exploration_steps": OfBudget(0.25),
     },
-    "tabular": {"base": "ddqn", "dueling": True},
-    "image": _AUTO_IMAGE,
-    "grid": _AUTO_IMAGE,
-    "box": _AUTO_VECTOR
+    "tabular": _AUTO_Q | {"trace": 0.5, "n_step": 8, "trace_tolerance": 1.0},
+    "image": _AUTO_Q
+    | {"normalize_images": True, "n_step": 8, "learning_rate": 2.5e-4, "learning_rate_decay": 0.1},
+    "grid": _AUTO_Q
+    | {
+        "normalize_images": True,
+        "learning_rate": 1e-3,
+        "steps_per_update": 8,
+        "target_period": 250,
+    },
+    "box": _AUTO
+    | _AUTO_VECTOR
     | {
         "base": "sac",
         "steps": 130_000,
         "warmup_steps": 5_000,
-        "n_step": 8,
-        "gamma": 0.99,
-        "batch_size": 64,
+        "steps_per_update": 5,
         "replay_size": OfBudget(0.2, least=30_000),
     },
+    "image-box": _AUTO | {"base": "sac", "normalize_images": True, "layer_norm": True, "n_step": 8},
 }
 
 ALGORITHMS: dict[str, Recipe] = {
@@ -159,9 +179,12 @@ ALGORITHMS: dict[str, Recipe] = {
 # A categorical head's support, unless rewards are clipped or the user gives its bounds.
 ANY_REWARD_SCALE: Recipe = {"value_min": -5_000, "value_max": 5_000, "value_spacing": "log"}
 
+_AS_PUBLISHED: Recipe = {"scale_rewards": False}
+
 PRESETS: dict[str, Recipe] = {
     "soft-q-paper": {
         "algo": "softq",
+        **_AS_PUBLISHED,
         "steps": 3_000_000,
         "num_envs": 32,
         "round_steps": 1024,
@@ -185,6 +208,7 @@ PRESETS: dict[str, Recipe] = {
     },
     "mutual-paper": {
         "algo": "mutual-ddqn",
+        **_AS_PUBLISHED,
         "steps": 5_000_000,
         "clip_rewards": True,
         "sticky_actions": 0.0,

@@ -30,6 +30,11 @@ class Task:
     defaults: Recipe = field(default_factory=dict)  # From the simulator, such as a time limit.
     is_instance: bool = False
     takes_workers: bool = True
+    masked: bool = False
+
+    @property
+    def has_box_actions(self) -> bool:
+        return self.kind in ("box", "image-box")
 
 
 class Resolved(Settings):
@@ -100,7 +105,7 @@ def check_given(
 
 
 def _default_algo(preset: Recipe, task: Task) -> str:
-    return "sac" if preset and task.kind == "box" else preset.get("algo", "auto")
+    return "sac" if preset and task.has_box_actions else preset.get("algo", "auto")
 
 
 def scaled(settings: Resolved, steps: Any) -> Recipe:
@@ -126,14 +131,14 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     """Defaults that follow from other settings."""
     steps = values["steps"]
     derived = {
-        name: max(value.least, round(value.share * steps))
+        name: min(value.most, max(value.least, round(value.share * steps)))
         for name, value in values.items()
         if isinstance(value, OfBudget)
     }
     values = values | derived
     soft = values["base"] == "softq" and values["alpha"] != "auto"
     final = chosen.get("temperature_final", values["alpha"] if soft else 1.0)
-    entropy = -task.actions if task.kind == "box" else 0.3 * math.log(task.actions)
+    entropy = -task.actions if task.has_box_actions else 0.3 * math.log(task.actions)
     derived |= {
         "temperature_final": final,
         "temperature_start": chosen.get("temperature_start", final),
@@ -151,7 +156,19 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     implied["num_envs"] = 1 if task.is_instance else max(values["num_envs"], values["env_workers"])
     if not values["clip_rewards"] and not explicit.keys() & {"value_min", "value_max"}:
         implied |= recipes.ANY_REWARD_SCALE
+    # Without a trace nothing corrects a sum of rewards, so only the user may ask for one.
+    if "trace" in chosen and not (values["trace"] and _takes_trace(values)):
+        implied["n_step"] = recipes.ALGORITHMS.get(values["algo"], {}).get("n_step", 1)
+    elif values["trace"] and "n_step" not in chosen:
+        implied["n_step"] = recipes.AUTO[task.kind]["n_step"]
     return derived | {name: implied[name] for name in implied.keys() - explicit.keys()}
+
+
+def _takes_trace(values: Recipe) -> bool:
+    """A traced return is one number for each step, worked out ahead of the updates."""
+    one_learner = values["base"] != "discrete-sac" and values["members"] == 1
+    parts = values["prioritized"] or values["munchausen"] or values["distribution"] != "none"
+    return one_learner and not parts
 
 
 def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]:
@@ -163,7 +180,25 @@ def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]
     boltzmann = q_agent and not epsilon_greedy
     cooling = boltzmann and values["temperature_start"] != values["temperature_final"]
     distribution = values["distribution"] if q_agent else "none"
+    traced = bool(values["trace"]) and _takes_trace(values)
     cases = [
+        (
+            "trace",
+            _takes_trace(values),
+            "with one member, and without discrete-sac, prioritized, munchausen or a distribution",
+        ),
+        ("trace_tolerance center_rewards advantage_learning", traced, "with a trace above 0"),
+        (
+            "advantage_learning",
+            base in ("dqn", "ddqn") and not task.masked,
+            "to dqn and ddqn, without action masks",
+        ),
+        ("center_rewards", values["scale_rewards"], "with scale_rewards"),
+        (
+            "scale_rewards",
+            distribution != "categorical",
+            "without a categorical head's fixed atoms",
+        ),
         ("behavior dueling noisy munchausen distribution", q_agent, "to Q-learning algorithms"),
         ("epsilon_final", epsilon_greedy, "to a Q agent with behavior epsilon-greedy"),
         ("temperature_start temperature_final", boltzmann, "to a Q agent with behavior boltzmann"),
@@ -184,27 +219,27 @@ def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]
         ("priority_exponent importance_exponent", values["prioritized"], "with prioritized replay"),
         (
             "decay_steps",
-            values["prioritized"] or values["learning_rate_decay"] < 1,
-            "with learning_rate_decay or prioritized replay",
+            values["prioritized"] or values["learning_rate_decay"] < 1 or traced,
+            "with learning_rate_decay, a trace or prioritized replay",
         ),
         ("sticky_actions", "sticky_actions" in task.defaults, "to Atari and MinAtar games"),
-        ("eval_epsilon", task.kind != "box", "to discrete actions"),
+        ("eval_epsilon", not task.has_box_actions, "to discrete actions"),
         ("env_workers", task.takes_workers, "to environments that step in Python"),
     ]
     return {name: need for names, used, need in cases[::-1] if not used for name in names.split()}
 
 
 def _check_actions(base: str, algo: str, task: Task) -> None:
-    if task.kind == "box" and base != "sac":
+    if task.has_box_actions and base != "sac":
         raise UsageError(f"{algo} needs discrete actions, and these are a Box. Use sac or auto.")
-    if task.kind != "box" and base == "sac":
+    if not task.has_box_actions and base == "sac":
         raise UsageError("sac needs Box actions, and these are discrete. Use discrete-sac or auto.")
 
 
 def _check_together(settings: Resolved, task: Task) -> None:
     s = settings
     least_replay = (s.round_length + s.n_step) * s.num_envs
-    most_entropy = task.actions * math.log(2) if task.kind == "box" else math.log(task.actions)
+    most_entropy = task.actions * math.log(2) if task.has_box_actions else math.log(task.actions)
     faults = [
         (
             s.alpha == "auto" and s.base not in ACTOR_CRITICS,

@@ -70,9 +70,11 @@ class Settings(BaseModel):
     )
     eval_epsilon: Share = _setting(0.0, "Run", "Share of random actions in evaluation.")
     eval_max_steps: Size = _setting(
-        10_000, "Run", "Cuts an evaluation episode. Default: the time limit, or else 10,000."
+        10_000, "Run", "Cuts an evaluation episode. Default: the time limit, or else up to 10,000."
     )
-    keep: Literal["best", "last"] = _setting("best", "Run", "Which checkpoint is the policy.")
+    keep: Literal["best", "recent", "last"] = _setting(
+        "best", "Run", "The policy's checkpoint. `recent` is the latest that is not clearly worse."
+    )
     stop_score: Real | None = _setting(None, "Run", "Stop once an evaluation reaches this score.")
     checkpoint_seconds: Annotated[Real, Field(ge=0)] = _setting(
         120.0, "Run", "Time between checkpoints; 0 saves after every round."
@@ -106,6 +108,15 @@ class Settings(BaseModel):
     normalize: bool = _setting(
         False, "Environment", "Standardise vector observations by their running statistics."
     )
+    normalize_images: bool = _setting(
+        False, "Environment", "Centre each pixel, and scale each channel, by running statistics."
+    )
+    scale_rewards: bool = _setting(
+        False, "Environment", "Learn values in units of the typical reward. You still see your own."
+    )
+    center_rewards: bool = _setting(
+        False, "Environment", "Set the mean reward aside while all episodes are equally long."
+    )
 
     gamma: Share = _setting(0.99, "Learning", "The discount.")
     learning_rate: Positive = _setting(3e-4, "Learning", "Adam's step size.")
@@ -113,7 +124,7 @@ class Settings(BaseModel):
         1.0, "Learning", "The learning rate falls linearly to this share of itself; 1 is constant."
     )
     decay_steps: Size = _setting(
-        1, "Learning", "Steps over which the learning rate and the importance exponent move."
+        1, "Learning", "Steps over which the learning rate, importance exponent and tolerance move."
     )
     adam_epsilon: Positive = _setting(1e-8, "Learning", "Added to Adam's denominator.")
     batch_size: Size = _setting(256, "Learning", "Transitions in each update.", le=65_536)
@@ -123,7 +134,13 @@ class Settings(BaseModel):
         1.0, "Learning", "Steps for each gradient update; 0.5 is two updates a step."
     )
     hidden: Layers = _setting((128, 128), "Learning", "Widths of the hidden layers.")
-    n_step: Size = _setting(1, "Learning", "Rewards summed before bootstrapping.", le=100)
+    n_step: Size = _setting(1, "Learning", "Steps that a return looks ahead.", le=100)
+    trace: Share = _setting(
+        0.0, "Learning", "λ of returns that stop where the policy would differ; 0 for plain sums."
+    )
+    trace_tolerance: Annotated[Real, Field(ge=0)] = _setting(
+        0.0, "Learning", "The gap in Q that a trace lets pass at first, in typical TD errors."
+    )
     tau: Annotated[Share, Field(gt=0)] | None = _setting(
         None, "Learning", "Polyak rate of the target network, per update."
     )
@@ -153,6 +170,9 @@ class Settings(BaseModel):
     dueling: bool = _setting(False, "Parts", "Q as a state value plus centred advantages.")
     noisy: bool = _setting(False, "Parts", "Noisy dense layers, with factorised Gaussian noise.")
     munchausen: Share = _setting(0.0, "Parts", "Weight of the Munchausen bonus; 0 for none.")
+    advantage_learning: Annotated[Share, Field(lt=1)] = _setting(
+        0.0, "Parts", "Widens the gaps between actions inside the network; 0 for none."
+    )
     distribution: Literal["none", "quantile", "categorical"] = _setting(
         "none", "Parts", "Learn the distribution of the return, not only its mean."
     )
@@ -175,7 +195,9 @@ class Settings(BaseModel):
     alpha: Annotated[Real, Field(ge=1e-12)] | Literal["auto"] = _setting(
         0.2, "Soft", "The entropy weight α. `auto` learns it, in discrete-sac and sac."
     )
-    alpha_start: Positive = _setting(0.2, "Soft", "Where a learned α starts.")
+    alpha_start: Positive = _setting(
+        0.2, "Soft", "Where a learned α starts. It counts in typical rewards with scale_rewards."
+    )
     target_entropy: Real = _setting(
         0.0, "Soft", "What a learned α aims at. Default: 0.3 log|A|, or −1 for each Box dimension."
     )

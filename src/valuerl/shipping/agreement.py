@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from valuerl.arrays import Observation
-from valuerl.networks.inputs import Scaler
+from valuerl.networks.scaling import Scaler
 from valuerl.runs.policy import Policy
 from valuerl.shipping.graph import OUTPUTS, input_names
 from valuerl.shipping.nesting import nested

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from valuerl.figures import counted
 from valuerl.reports.manifest import Entry, Manifest
-from valuerl.reports.text import counted, listed
+from valuerl.reports.text import listed
 from valuerl.runs.folder import PathLike, RunFolder, locked, slug
 from valuerl.runs.interrupts import Interrupted, deferred_interrupts
 from valuerl.runs.progress import Display, display_for

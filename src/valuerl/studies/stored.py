@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from valuerl.errors import UsageError
+from valuerl.figures import counted
 from valuerl.reports.manifest import MANIFEST, Entry, Manifest
-from valuerl.reports.text import counted, listed
+from valuerl.reports.text import listed
 from valuerl.runs.folder import LOCK, RunFolder
 from valuerl.runs.storage import PARTIAL, Damaged, new_folder, replacing_folder, set_aside, writing
 from valuerl.studies.jobs import Job

@@ -9,11 +9,13 @@ from jaxtyping import Bool, Float
 from valuerl.settings.resolve import Resolved
 
 Steps = Float[np.ndarray, " n"]
+LAST_TOLERANCE = 0.02  # As a share of the first, so that a run ends on all but unbiased returns.
 
 
 class UpdateSchedule(NamedTuple):
     learning_rate: Float[np.ndarray, " updates"]
     importance_exponent: Float[np.ndarray, " updates"]
+    trace_tolerance: Float[np.ndarray, " updates"]
     copy_target: Bool[np.ndarray, " updates"]
 
 
@@ -44,6 +46,7 @@ def for_updates(s: Resolved, first: int, count: int) -> UpdateSchedule:
     return UpdateSchedule(
         learning_rate=linear(s.learning_rate, final_rate, s.decay_steps, steps[:-1]),
         importance_exponent=linear(s.importance_exponent, 1.0, s.decay_steps, steps[:-1]),
+        trace_tolerance=s.trace_tolerance * linear(1, LAST_TOLERANCE, s.decay_steps, steps[:-1]),
         # A copy follows an update if a multiple of the period comes before the next one.
         copy_target=np.diff(np.ceil(steps / (s.target_period or np.inf))) > 0,
     )

@@ -1,0 +1,96 @@
+import jax
+import numpy as np
+import pytest
+from pytest import approx
+
+from valuerl.agents.agent import Appraisal
+from valuerl.agents.models import Valuation
+from valuerl.networks.scaling import Horizon, ImageScaler, RewardUnits, Scaler
+from valuerl.replay.ring import Window
+from valuerl.settings.resolve import Resolved
+from valuerl.training.traces import targets
+
+UPDATE = jax.jit(Scaler.updated)
+
+
+def fitted(readings):
+    scaler = Scaler.create(1)
+    for batch in np.float32(readings).reshape(-1, 250, 1):
+        scaler = UPDATE(scaler, batch)
+    scaler = jax.device_get(scaler)
+    return lambda *x: scaler(np.float32(x)[:, None])[:, 0]
+
+
+def normal():
+    return np.random.default_rng(0).standard_normal(20_000)
+
+
+@pytest.mark.parametrize("wild", [1e3, -1e9, 3e38])
+@pytest.mark.parametrize("first", [0, 700])
+def test_wild_readings_leave_the_ordinary_ones_alone(wild, first):
+    readings = 50 + 3 * normal()
+    readings[first::1000] = wild
+    scaled = fitted(readings)
+    assert scaled(47, 50, 53) == approx([-1, 0, 1], abs=0.05)
+    assert 5 < abs(scaled(wild)) <= 9
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_rare_readings_stay_apart(noise):
+    readings = noise * normal()
+    readings[100::400], readings[300::400] = 8, 10
+    quiet, low, high = fitted(readings)(0, 8, 10)
+    assert quiet == approx(0, abs=0.1)
+    assert low > 1 and high - low > 1.5
+
+
+def test_a_feature_that_wakes_late_is_standardised():
+    assert fitted([*np.zeros(1000), *(1e-4 * normal())])(-1e-4, 1e-4) == approx([-1, 1], abs=0.1)
+
+
+def test_scaling_keeps_the_order_and_agrees_between_numpy_and_jax():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        scaler = UPDATE(Scaler.create(1), np.float32(rng.standard_cauchy((250, 1)) ** 3))
+        x = np.sort(np.float32(rng.standard_cauchy((250, 1)) ** 3), 0)
+        scaled = jax.device_get(scaler)(x)
+        assert (np.diff(scaled, axis=0) >= 0).all()
+        assert scaled == approx(np.array(scaler(jax.device_put(x))), abs=1e-4)
+
+
+def test_an_image_loses_its_background_and_its_unit():
+    images = np.ones((2, 2, 2, 1), np.float32)
+    images[0, 0, 0] = 3
+    for unit in (1, 1e-3):
+        scaled = ImageScaler.create(2, 2, 1).updated(unit * images)(unit * images)
+        assert np.ravel(scaled) == approx([2, 0, 0, 0, -2, 0, 0, 0], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "steps", "scale", "centre"),
+    [([1, 7], 5, 3, 4), ([1, 7], 0, 5, 0), ([-2, -2], 5, 2, 0), ([0, 0], 5, 1, 0)],
+)
+def test_rewards_are_centred_only_if_they_vary_and_lengths_do_not(rewards, steps, scale, centre):
+    horizon = Horizon(np.float32(steps), np.float32(1))
+    units = RewardUnits.create().updated(np.float32([99, *rewards]), np.arange(3) > 0, horizon)
+    assert [units.scale, units.centre] == approx([scale, centre])
+
+
+def traced(taken, real=(1, 1, 1), tolerance=0.0, **settings):
+    """Rewards of 1, 2 and 4, a discount of a half, and a value of 8 in every state."""
+    column = lambda *x: np.float32(x)[:, None]  # noqa: E731
+    window = Window(None, column(1, 2, 4), column(0.5, 0.5, 0.5), column(*real) > 0)
+    value = column(8, 8, 8, 8)
+    appraisal = Appraisal(Valuation(value, None), value, column(*taken, 8))
+    s = Resolved(base="ddqn", **{"trace": 1.0} | settings)
+    return np.ravel(targets(s, window, appraisal, np.float32(tolerance)).centred).tolist()
+
+
+def test_traced_returns_by_hand():
+    assert traced([8, 8, 8]) == [4, 6, 8]
+    assert traced([8, 8, 8], trace=0.5) == [4.5, 6, 8]
+    assert traced([8, 7, 8]) == [5, 6, 8]  # The policy would not have taken the second action.
+    assert traced([8, 8, 8], real=(1, 0, 1)) == [5, 0, 8]
+    assert traced([8, 7, 8], advantage_learning=0.5) == [5, 5.5, 8]
+    # The TD errors are −3, −1 and 0, so the gap of 1 is 3/4 of the typical one.
+    assert traced([8, 7, 8], tolerance=0.75)[0] == approx(5 - np.exp(-1))
