@@ -1,8 +1,9 @@
-"""A large offset in a 64-bit reading, such as a time stamp's, must not drown the reading."""
+"""A large offset in a reading, such as a time stamp's, must not drown the reading."""
 
 from dataclasses import replace
 
 import gymnasium as gym
+import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
@@ -49,6 +50,8 @@ def leaf_from(readings, dtype=np.float64):
     [
         ([NOON - 9, NOON, NOON + 20], np.float64, (NOON,)),
         ([NOON + 3, 0, NOON], np.int64, (NOON,)),
+        ([NOON - 9, NOON, NOON + 20], np.int32, (NOON,)),
+        ([30_000] * 3, np.int16, ()),
         ([np.nan, NOON, NOON], np.float64, (NOON,)),
         ([48.85001, 48.85002, 48.85003], np.float64, (48.85002,)),
         ([1e9, 0.3, -0.2], np.float64, ()),
@@ -62,13 +65,27 @@ def test_only_an_offset_that_costs_precision_gets_an_origin(readings, dtype, ori
     assert leaf_from(readings, dtype).origin == origin
 
 
-@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
-def test_nanoseconds_survive(dtype):
-    noon = NOON * 10**9 + 1
+@pytest.mark.parametrize(
+    ("dtype", "noon"),
+    [
+        (np.int64, NOON * 10**9 + 1),
+        (np.uint64, NOON * 10**9 + 1),
+        (np.int32, NOON + 1),
+        (np.uint32, 2 * NOON + 1),
+    ],
+)
+def test_whole_stamps_survive(dtype, noon):
     leaf = leaf_from([noon] * 3, dtype)
     stored = leaf.read(np.array([[noon - 3], [noon + 2]], dtype), may_be_batch=True)
     assert stored.tolist() == [[-3], [2]]
     assert leaf.real(stored).tolist() == [[noon - 3], [noon + 2]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "noon"), [(np.int32, NOON + 1), (np.uint32, 2 * NOON + 1)])
+def test_a_compiled_simulator_subtracts_the_origin_in_32_bits(dtype, noon):
+    leaf = leaf_from([noon] * 3, dtype)
+    assert jax.jit(leaf.stored)(np.array([[noon - 3], [noon + 2]], dtype)).tolist() == [[-3], [2]]
 
 
 def test_a_time_stamp_is_learned_and_the_run_keeps_its_origin():

@@ -107,7 +107,7 @@ class Leaf:
         if self.origin:
             # Nanosecond stamps are too long even for float64.
             is_whole = given.dtype.kind in "iu" and np.dtype(self.dtype).kind in "iu"
-            wide = np.int64 if is_whole else np.float64
+            wide = int if is_whole else float  # 64 bits, or in JAX the most that it allows.
             given = given.astype(wide) - self._origin_for(given).astype(wide)
         return given.astype(self.stored_dtype)
 

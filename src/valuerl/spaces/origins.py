@@ -1,4 +1,4 @@
-"""Offsets that would drown a 64-bit reading in float32, such as a time stamp's 1.8e9."""
+"""Offsets that would drown a reading in float32, such as a time stamp's 1.8e9."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ LARGE, SMALL = 2**16, 2**4
 
 
 def may_need_origin(leaf: Leaf) -> bool:
-    return leaf.kind == "vector" and np.dtype(leaf.dtype).itemsize == 8
+    return leaf.kind == "vector" and not np.can_cast(leaf.dtype, np.float32)
 
 
 def with_origin(leaf: Leaf, readings: Sequence[np.ndarray]) -> Leaf:
