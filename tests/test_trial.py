@@ -98,6 +98,29 @@ def test_copies_that_share_state_are_refused_where_two_would_meet():
     assert warnings(OneDie, num_envs=2, env_workers=2, eval_episodes=2) == ""
 
 
+@pytest.mark.parametrize("scoring", [{"final_episodes": 20}, {"algo": "mutual-ddqn"}])
+def test_the_refusals_advice_works_where_episodes_follow_training(scoring):
+    alone = {"num_envs": 1, "eval_every": 0, **scoring}
+    with pytest.raises(valuerl.UsageError, match=r"env_workers=10\..* eval_episodes=1"):
+        warnings(OneDie, **alone)
+    assert warnings(OneDie, **alone, eval_episodes=1) == ""
+    assert warnings(OneDie, **scoring, num_envs=10, env_workers=10) == ""
+
+
+@pytest.mark.parametrize("maps", [2, 3, 4])
+def test_copies_that_each_take_the_next_map_are_not_refused(maps):
+    made = count()
+
+    class Mapped(Dice):
+        def __init__(self):
+            self.map = next(made) % maps
+
+        def draw(self):
+            return self.map
+
+    assert "ignores its seed" in warnings(Mapped)
+
+
 @pytest.mark.parametrize(
     "draw",
     [

@@ -109,9 +109,11 @@ class _Trial:
 
     def is_disturbed(self, others_seeds: Sequence[int]) -> bool:
         alone, beside = self.alone(), self._beside_another(others_seeds)
-        return beside != alone and all(
-            self.alone() == alone and self._beside_another(others_seeds) == beside
-            for _ in range(CONFIRMATIONS)
+        # Not in turns, which would fall in step with copies that each take the next of a few maps.
+        return (
+            beside != alone
+            and all(self.alone() == alone for _ in range(CONFIRMATIONS))
+            and all(self._beside_another(others_seeds) == beside for _ in range(CONFIRMATIONS))
         )
 
     def _watched(self, env: gym.Env) -> Iterator[Moment]:

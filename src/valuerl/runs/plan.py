@@ -156,14 +156,17 @@ def _trial(source: Source, scored: Source | None, spaces: Spaces, s: Resolved) -
     yield from check_wrappers(source, spaces, evaluates)
     if scored and scored is not source:
         yield from check_wrappers(scored, spaces, evaluates)
-    eval_slots = min(s.eval_episodes, MOST_SLOTS) if evaluates and scored is source else 0
-    # Evaluation has workers of its own, or else shares this process with training.
-    copies = max(s.num_envs, eval_slots) if s.env_workers else s.num_envs + eval_slots
+    plays_episodes = scored is source and (evaluates or s.members > 1)
+    eval_slots = min(s.eval_episodes, MOST_SLOTS) if plays_episodes else 0
+    most = max(s.num_envs, eval_slots)
+    # Evaluation meets training's copies unless it has workers of its own, or comes only after it.
+    copies = s.num_envs + eval_slots if s.eval_every and not s.env_workers else most
     if copies > max(1, s.env_workers) and shares_state(source, spaces, s.seed, Stream.EVALUATION):
         raise UsageError(
             f"Copies of {source.name} disturb each other: one answers differently while another "
-            "is in use. Keep its state on self, not in a global or a class attribute. For a "
-            "system of which there is only one, set num_envs=1 and eval_every=0."
+            "is in use. Keep its state on self, not in a global or a class attribute. Or "
+            f"give each copy a process, with num_envs={most} and env_workers={most}. For a system "
+            "of which there is only one, set num_envs=1, eval_every=0 and eval_episodes=1."
         )
     if ignores_seed(source, spaces):
         yield (
