@@ -18,6 +18,8 @@ import valuerl
 from valuerl.envs import trial
 from valuerl.runs.folder import RunFolder
 from valuerl.runs.plan import plan_new, plan_stored
+from valuerl.studies.file import read_study
+from valuerl.studies.jobs import plan_jobs
 
 
 class Dice(gym.Env):
@@ -177,6 +179,23 @@ def test_a_slow_simulator_plays_one_round_and_an_instance_none(monkeypatch):
     assert not actions
     warnings(Counted)
     assert len(actions) == 20
+
+
+def test_a_studys_driver_never_steps_a_simulator(monkeypatch):
+    steps = []
+
+    class Crashing(Dice):
+        observation_space = Box(0, 5, (1,), np.float64)
+
+        def step(self, action):
+            steps.append(action)
+            raise RuntimeError
+
+    monkeypatch.setitem(gym.registry, "Crashing-v0", EnvSpec("Crashing-v0", Crashing))
+    content = {"envs": ["Crashing-v0"], "seeds": 1}
+    assert plan_jobs(read_study(content | {"wrappers": [Centring]}))[0] and not steps
+    with pytest.raises(valuerl.UsageError, match="statistics that the policy would lack"):
+        plan_jobs(read_study(content | {"wrappers": [NormalizeObservation]}))
 
 
 def test_a_wrapper_that_learns_statistics_is_found():

@@ -48,7 +48,9 @@ def with_origins(source: Source, spaces: Spaces) -> Spaces:
     return replace(spaces, leaves=tuple(leaves))
 
 
-def check_wrappers(source: Source, spaces: Spaces, is_scored: bool) -> Iterator[str]:
+def check_wrappers(
+    source: Source, spaces: Spaces, is_scored: bool, may_step: bool
+) -> Iterator[str]:
     """Yields warnings of wrappers that learn. Refuses a known one if it would spoil a score."""
     if type(source) is not Source:
         return
@@ -64,7 +66,7 @@ def check_wrappers(source: Source, spaces: Spaces, is_scored: bool) -> Iterator[
                     raise UsageError(message)
                 yield message
                 return
-        if not source.instance and (name := _drifting_wrapper(env, spaces)):
+        if may_step and not source.instance and (name := _drifting_wrapper(env, spaces)):
             yield (
                 f"The wrapper {name} gives different observations for the same seed. If it learns "
                 "statistics, the policy will lack them: use the setting normalize instead."

@@ -65,7 +65,10 @@ class Plan:
         )
 
 
-def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = None) -> Plan:
+def plan_new(
+    env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = None, may_step: bool = True
+) -> Plan:
+    """Unless `may_step`, the plan lacks origins and some checks, and is not one to train by."""
     rule, from_rule = _custom_rule(given.get("algo"))
     given = {**from_rule, **given, "algo": from_rule.get("algo", given.get("algo"))}
     explicit, _ = check_given(given, rule)
@@ -84,8 +87,8 @@ def plan_new(env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = 
     traits = bool(source.instance), type(source) is Source, spaces.actions.masked
     task = Task(_kind(spaces), spaces.actions.size, defaults, *traits)
     settings = resolve(given, task, rule)
-    warnings = tuple(_trial(source, eval_source, spaces, settings))
-    spaces = with_origins(source, spaces)
+    warnings = tuple(_trial(source, eval_source, spaces, settings, may_step))
+    spaces = with_origins(source, spaces) if may_step else spaces
     record = Record(
         env=source.id,
         env_name=source.name,
@@ -150,12 +153,16 @@ def plan_stored(
     )
 
 
-def _trial(source: Source, scored: Source | None, spaces: Spaces, s: Resolved) -> Iterator[str]:
+def _trial(
+    source: Source, scored: Source | None, spaces: Spaces, s: Resolved, may_step: bool
+) -> Iterator[str]:
     """Yields warnings, and refuses what would spoil the run."""
     evaluates = bool(s.eval_every or s.final_episodes)
-    yield from check_wrappers(source, spaces, evaluates)
+    yield from check_wrappers(source, spaces, evaluates, may_step)
     if scored and scored is not source:
-        yield from check_wrappers(scored, spaces, evaluates)
+        yield from check_wrappers(scored, spaces, evaluates, may_step)
+    if not may_step:
+        return
     plays_episodes = scored is source and (evaluates or s.members > 1)
     eval_slots = min(s.eval_episodes, MOST_SLOTS) if plays_episodes else 0
     most = max(s.num_envs, eval_slots)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -96,10 +97,12 @@ def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, 
             "their own, and name them as my_module:Name."
         )
     ignored: dict[str, IgnoredSetting] = {}
+    # Only workers step a simulator, so that its crash or its hang is one run's alone.
+    planned = partial(plan_new, cell.env, may_step=False)
     with _about(cell):
         while True:
             try:
-                plan = plan_new(cell.env, settings)
+                plan = planned(settings)
                 break
             except IgnoredSetting as error:
                 if error.name in cell.own or error.name not in cell.shared:
@@ -110,7 +113,7 @@ def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, 
             settings |= scaled(plan.record.settings, steps)
         if "final_episodes" not in settings and not plan.record.settings.final_episodes:
             settings["final_episodes"] = 20  # A study always needs a score.
-        return plan_new(cell.env, settings), settings, ignored
+        return planned(settings), settings, ignored
 
 
 @contextmanager
