@@ -9,11 +9,16 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from PIL import Image
+from synthetic_runs import write_run
 
 from valuerl.figures import Estimate, number
+from valuerl.reports.analysis import analyse
 from valuerl.reports.drawing import Chart, Interval, Panel, draw
 from valuerl.reports.estimates import deviation
+from valuerl.reports.findings import findings
+from valuerl.reports.reading import read_results
 from valuerl.reports.text import p_value
+from valuerl.runs.storage import read_json, write_json
 
 
 @pytest.mark.parametrize(
@@ -34,6 +39,16 @@ def test_a_score_has_no_exponent_and_no_rounding_noise(value, text):
 
 def test_a_tiny_p_is_a_bound():
     assert [p_value(p) for p in (3e-20, 0.0312, np.nan)] == ["< 0.001", "0.0312", "–"]
+
+
+def test_wrapped_returns_are_not_passed_off_as_raw():
+    write_run(run := Path("run"))
+    assert "wrapped" not in " ".join(findings(analyse(read_results(run))))
+    record = read_json(run / "run.json")
+    write_json(run / "run.json", record | {"protocol": "Toy, rewards as wrapped by Shaped"})
+    said = " ".join(findings(analyse(read_results(run))))
+    assert "the final wrapped return is 100" in said
+    assert "the returns of dqn are sums of rewards as wrapped by Shaped" in said
 
 
 def blocks_font(characters):

@@ -9,6 +9,8 @@ import gymnasium as gym
 
 from valuerl.settings.environment import plain
 
+WRAPPED_REWARDS = "rewards as wrapped by"  # In the protocol of a score that may not be raw.
+
 
 def layers(env: gym.Env) -> list[gym.Env]:
     """The bare environment, and then each wrapper around it."""

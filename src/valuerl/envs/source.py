@@ -11,14 +11,13 @@ import gymnasium as gym
 from valuerl.envs.atari import atari_source, is_atari
 from valuerl.envs.base import Source, time_limit
 from valuerl.envs.envpool import envpool_source
-from valuerl.envs.layers import fingerprint, reward_changers, step_limit
+from valuerl.envs.layers import WRAPPED_REWARDS, fingerprint, reward_changers, step_limit
 from valuerl.envs.registered import check_keywords, find_spec, registered_source
 from valuerl.envs.wrapping import found_wrappers, wrapped
 from valuerl.errors import UsageError
 from valuerl.settings.environment import Wrapping
 
 EnvLike = str | Callable[..., gym.Env] | gym.Env
-WRAPPED_REWARDS = "rewards as wrapped by"  # In the protocol of a score that may not be raw.
 
 
 def make_env(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.figures import MISSING, counted, number, with_interval
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import MOST_VARIANTS_IN_PAIRS, Comparison
@@ -76,7 +77,8 @@ def _description(summary: Summary) -> str:
     if seeds := len(group.finals("mean_return")):
         score = with_interval(summary.final_return)
         meaning = " (their mean, and its 95% interval)" if seeds > 1 else ""
-        parts.append(f"the final raw return is {score}, from {counted(seeds, 'seed')}{meaning}")
+        kind = "wrapped" if group.reward_wrappers else "raw"
+        parts.append(f"the final {kind} return is {score}, from {counted(seeds, 'seed')}{meaning}")
     if summary.solved is not None:
         tried = counted(len(group.solvers), "seed")
         parts.append(f"{summary.solved} of {tried} reached {number(group.solved_at)}")
@@ -98,6 +100,12 @@ def _cautions(results: Results) -> Iterator[str]:
                 users.setdefault(run.entry.folder, {})[group.variant] = None
         for names in dict.fromkeys(tuple(names) for names in users.values() if len(names) > 1):
             yield f"On {env}, {listed(names)} share the same runs, and are not compared."
+        for wrappers in filter(None, dict.fromkeys(g.reward_wrappers for g in groups)):
+            variants = listed((g.variant for g in groups if g.reward_wrappers == wrappers), 4)
+            yield (
+                f"On {env}, the returns of {variants} are sums of {WRAPPED_REWARDS} {wrappers}, "
+                "also where this report calls them raw."
+            )
         if len({run.final.protocol for g in groups for run in g.runs if run.final}) > 1:
             yield f"On {env}, the final scores come from different protocols."
         if len({record.settings.steps for g in groups for record in g.records}) > 1:

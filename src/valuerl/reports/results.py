@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
+from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.reports.manifest import Entry
 from valuerl.runs.folder import Record
 
@@ -105,6 +106,11 @@ class Group:
     @property
     def clips_rewards(self) -> bool:
         return any(record.settings.clip_rewards for record in self.records)
+
+    @property
+    def reward_wrappers(self) -> str:
+        """The names of those that its returns went through, if any."""
+        return self.records[0].protocol.partition(f"{WRAPPED_REWARDS} ")[2] if self.records else ""
 
     @property
     def solvers(self) -> list[SeedRun]:
