@@ -16,6 +16,7 @@ from valuerl.reports.analysis import analyse
 from valuerl.reports.drawing import Chart, Interval, Panel, draw
 from valuerl.reports.estimates import deviation
 from valuerl.reports.findings import findings
+from valuerl.reports.page import render_page
 from valuerl.reports.reading import read_results
 from valuerl.reports.text import p_value
 from valuerl.runs.storage import read_json, write_json
@@ -49,6 +50,19 @@ def test_wrapped_returns_are_not_passed_off_as_raw():
     said = " ".join(findings(analyse(read_results(run))))
     assert "the final wrapped return is 100" in said
     assert "the returns of dqn are sums of rewards as wrapped by Shaped" in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "cell"),
+    [
+        ({"keep": "best"}, "best evaluated"),
+        ({"keep": "recent"}, "latest not clearly worse"),
+        ({"keep": "recent", "eval_every": 0}, "last"),
+    ],
+)
+def test_the_page_says_which_checkpoint_was_scored(settings, cell):
+    write_run(run := Path("run"), **settings)
+    assert f">{cell}<" in render_page(read_results(run), [], {}, {})
 
 
 def blocks_font(characters):

@@ -12,6 +12,8 @@ from valuerl.reports.drawing import Drawn
 from valuerl.reports.results import Group, Results
 from valuerl.reports.tables import Table
 
+_CHECKPOINTS = {"best": "best evaluated", "recent": "latest not clearly worse", "last": "last"}
+
 
 class EnvSettings(NamedTuple):
     env: str
@@ -64,7 +66,7 @@ def _protocols(results: Results) -> Table:
                 [
                     *(group.env, group.variant),
                     " / ".join(dict.fromkeys(final.protocol for final in finals)),
-                    "best evaluated" if settings.keep == "best" and settings.eval_every else "last",
+                    _CHECKPOINTS[settings.keep if settings.eval_every else "last"],
                     number(sum(len(final.returns) for final in finals)),
                     number(sum(final.capped_episodes for final in finals)),
                 ]
