@@ -107,6 +107,23 @@ def test_bad_wrappers_are_named(settings, message):
         plan_new("CartPole-v1", settings)
 
 
+@pytest.mark.parametrize("way", ["id", "function", "wrapper"])
+def test_each_copy_gets_keywords_of_its_own(way, monkeypatch):
+    seen = []
+
+    def popping(env=None, config=None):
+        seen.append((config.pop("size", 5), config["doors"].pop()))
+        return env or gym.make("CartPole-v1")
+
+    monkeypatch.setitem(gym.registry, "Pop-v0", gym.envs.registration.EnvSpec("Pop-v0", popping))
+    keywords = {"config": {"size": 8, "doors": [1] * 99 + [2]}}
+    if way == "wrapper":
+        plan_new("CartPole-v1", {"wrappers": [{popping: keywords}]})
+    else:
+        plan_new("Pop-v0" if way == "id" else popping, {"env_kwargs": keywords})
+    assert len(seen) > 1 and set(seen) == {(8, 2)}
+
+
 def test_an_instance_takes_no_wrappers():
     with pytest.raises(valuerl.UsageError, match="Wrap it yourself"):
         plan_new(gym.make("CartPole-v1"), {"wrappers": [THREE_STEPS]})

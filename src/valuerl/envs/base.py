@@ -79,6 +79,13 @@ def spaces_of(env: gym.Env) -> Spaces:
     return Spaces(leaves, actions, is_observed)
 
 
+def unshared(value: Any) -> Any:
+    """Keywords for one copy, which may pop from their dicts and lists. Other objects stay as is."""
+    if type(value) is dict:
+        return {key: unshared(part) for key, part in value.items()}
+    return type(value)(map(unshared, value)) if type(value) in (list, tuple) else value
+
+
 def time_limit(steps: int | None) -> dict[str, int]:
     """Evaluation never cuts an episode that a time limit would have let go on."""
     return {"eval_max_steps": steps} if steps and 0 < steps <= 10**9 else {}

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from valuerl.envs.base import Source, time_limit
+from valuerl.envs.base import Source, time_limit, unshared
 from valuerl.errors import UsageError, unknown
 from valuerl.imports import import_user_module
 
@@ -99,7 +99,7 @@ def _make(spec: EnvSpec, /, **kwargs: Any) -> gym.Env:
     # `spaces_of` and `Spaces.fault` make the checker's checks, and name the cause.
     with _needing_packages(spec):
         try:
-            return gym.make(spec, **{"disable_env_checker": True} | kwargs)
+            return gym.make(spec, **{"disable_env_checker": True} | unshared(kwargs))
         except (AssertionError, TypeError, ValueError, LookupError) as error:
             if kwargs and _is_gymnasiums(spec):
                 raise UsageError(f"{spec.id} refuses env_kwargs {kwargs}: {error}") from None

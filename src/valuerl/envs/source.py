@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from valuerl.envs.atari import atari_source, is_atari
-from valuerl.envs.base import Source, time_limit
+from valuerl.envs.base import Source, time_limit, unshared
 from valuerl.envs.envpool import envpool_source
 from valuerl.envs.layers import WRAPPED_REWARDS, fingerprint, reward_changers, step_limit
 from valuerl.envs.registered import check_keywords, find_spec, registered_source
@@ -92,7 +92,7 @@ def _gymnasium_source(env: EnvLike, kwargs: Mapping[str, Any], sticky: float | N
 
 def _call(function: Callable[..., Any], /, **kwargs: Any) -> gym.Env:
     check_keywords(function, kwargs)
-    made = function(**kwargs)
+    made = function(**unshared(kwargs))
     if not isinstance(made, gym.Env):
         raise UsageError(f"The function must return one gymnasium.Env, not {type(made).__name__}.")
     return made

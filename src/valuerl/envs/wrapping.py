@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from valuerl.envs.base import unshared
 from valuerl.errors import UsageError, unknown
 from valuerl.imports import check_stored_reference, import_user_module, is_users_module
 from valuerl.settings.environment import Wrapping, wrappings
@@ -62,7 +63,7 @@ def wrapped(make: Callable[..., gym.Env], wrappers: Sequence[Wrapping], **kwargs
 def _wrap(env: gym.Env, wrapping: Wrapping) -> gym.Env:
     wrapper = _find(wrapping.wrapper)
     try:
-        outer = wrapper(env, **wrapping.kwargs)
+        outer = wrapper(env, **unshared(wrapping.kwargs))
     except (AssertionError, TypeError, ValueError, LookupError) as error:
         if not _home(wrapper).startswith("gymnasium."):
             raise  # A user's own wrapper keeps its traceback.
