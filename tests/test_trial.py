@@ -136,6 +136,11 @@ def test_an_ignored_seed_is_a_warning(draw):
     assert "ignores its seed" in warnings(drawing(draw))
 
 
+def test_a_warning_is_heard_without_a_display():
+    with pytest.warns(UserWarning, match="ignores its seed"):
+        valuerl.train(drawing(lambda: random.randrange(6)), steps=8, eval_every=0, progress=False)
+
+
 @pytest.mark.parametrize(
     "env",
     [Dice, SeedingNumPy, Touring, lambda: valuerl.StateNoise(Touring(), 0.1), "Taxi-v4"],

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -68,6 +69,9 @@ def train(
         plan = plan_new(env, {**settings, "algo": algo}, eval_env)
         if callback and not plan.record.settings.eval_every:
             raise UsageError("The callback gets evaluations, and with eval_every 0 there are none.")
+        if not progress:  # Then no display shows them.
+            for warning in plan.warnings:
+                warnings.warn(warning, stacklevel=2)
         stack.enter_context(on_device(plan.record, plan.replay_bytes))
         if lacks_its_gpu(plan.record):
             raise UsageError("device is gpu, and JAX finds none. Is the cuda extra installed?")
