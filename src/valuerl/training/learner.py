@@ -1,7 +1,6 @@
 """The compiled half of a round: store what was collected, then make the updates that are due."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,12 +10,12 @@ from jaxtyping import Float, Int, UInt32
 
 from valuerl.agents.agent import Agent, AgentState
 from valuerl.arrays import Array
-from valuerl.networks.inputs import updated_scaler
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Ring, Rows
 from valuerl.replay.samplers import Prioritized, Uniform
 from valuerl.seeds import Stream, generator
 from valuerl.training import schedules, traces
+from valuerl.training.units import having_seen
 
 LEAST_ERROR = 1e-6  # Keeps every transition's priority above 0.
 
@@ -50,33 +49,11 @@ def store_and_learn(
     agent: Agent, ring: Ring, state: AgentState, replay: Replay, rows: Rows, updates: Updates
 ) -> tuple[AgentState, Replay, Float[Array, "2"]]:
     """Returns the sums of the loss and of the mean Q too. NaN weights make them NaN."""
-    replay, state = ring.add(replay, rows), _having_seen(state, rows, updates.horizon)
+    replay, state = ring.add(replay, rows), having_seen(state, rows, updates.horizon)
     learn = _learn_from_traces if agent.settings.trace else _learn_from_transitions
     state, replay, sums = learn(agent, ring, state, replay, updates)
     weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
     return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
-
-
-def _having_seen(state: AgentState, rows: Rows, horizon: Horizon) -> AgentState:
-    """The state with these rows counted in its scaling."""
-    model = state.model
-    leaves = model.architecture.spaces.leaves
-    model = replace(
-        model, scalers=tuple(map(updated_scaler, leaves, model.scalers, rows.observation))
-    )
-    if model.units is None:
-        return state._replace(model=model)
-    units = model.units.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
-    # The critics keep their values in the new scale, unless the old one was a mere stand-in.
-    measured = (model.units.deviation > 0) | (model.units.mean != 0)
-    ratio = jnp.where(measured, jnp.minimum(model.units.scale / units.scale, 2), 1)
-    outputs = model.critics[0].output.bias.size
-    factors = jnp.where(np.arange(outputs) < outputs - model.architecture.center_rewards, ratio, 1)
-    critics, targets = (
-        tuple(network.rescaled(factors[None]) for network in networks)
-        for networks in (model.critics, state.targets)
-    )
-    return state._replace(model=replace(model, critics=critics, units=units), targets=targets)
 
 
 def _learn_from_traces(
@@ -84,17 +61,14 @@ def _learn_from_traces(
 ) -> tuple[AgentState, Replay, Float[Array, "2"]]:
     """Targets are worked out for a block of updates at once, so each state is valued once."""
     most = len(updates.bits)
-    size = traces.block_size(agent, most - 1)
+    size = traces.block_size(agent, most - 1)  # The last row is a spare that few rounds need.
 
     def block(number: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
         first = number * size
         own = (first + np.arange(size)) % most
-        bits, noise, tolerance = (
-            updates.bits[own],
-            updates.noise[own],
-            updates.schedule.trace_tolerance,
-        )
-        state, deal = traces.deal(agent, ring, carry[0], replay, bits, noise, tolerance[first])
+        bits, noise = updates.bits[own], updates.noise[own]
+        tolerance = updates.schedule.trace_tolerance[first]
+        state, deal = traces.deal(agent, ring, carry[0], replay, bits, noise, tolerance)
 
         def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
             now, noise = jax.tree.map(lambda x: x[index], (updates.schedule, updates.noise))
@@ -104,9 +78,8 @@ def _learn_from_traces(
             )
             return state, carry[1] + jnp.stack([losses.loss, losses.q])
 
-        return jax.lax.fori_loop(
-            first, jnp.minimum(first + size, updates.count), update, (state, carry[1])
-        )
+        stop = jnp.minimum(first + size, updates.count)
+        return jax.lax.fori_loop(first, stop, update, (state, carry[1]))
 
     state, sums = jax.lax.fori_loop(0, -(-updates.count // size), block, (state, jnp.zeros(2)))
     return state, replay, sums
@@ -127,10 +100,8 @@ def _learn_from_transitions(
         state, losses = agent.learn(
             state, batch, weights, noise, now.learning_rate, now.copy_target
         )
-        priorities = (
-            losses.errors / state.model.scale + LEAST_ERROR
-        ) ** agent.settings.priority_exponent
-        sampler = sampler.reprioritized(slots, priorities)
+        errors = losses.errors / state.model.scale + LEAST_ERROR
+        sampler = sampler.reprioritized(slots, errors**agent.settings.priority_exponent)
         # Each update draws for the next. If it read the sum tree before writing, XLA would copy it.
         return state, sampler, draw(sampler, index + 1), sums + jnp.stack([losses.loss, losses.q])
 

@@ -1,6 +1,5 @@
 """Rounds: collect a stretch of steps, then store them and learn."""
 
-import math
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,19 +19,19 @@ from valuerl.envs.base import Source
 from valuerl.envs.gymnax import GymnaxSource
 from valuerl.errors import RunError
 from valuerl.networks.layers import noise_size, perturb
-from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Ring, Rows
 from valuerl.runtime import has_accelerator, on_cpu, usable_cores
 from valuerl.seeds import Stream, generator
 from valuerl.settings.resolve import Resolved
-from valuerl.spaces.described import Spaces
+from valuerl.spaces.described import Spaces, Step
 from valuerl.training import schedules
 from valuerl.training.cohort import compile_for_rounds, in_cohort
-from valuerl.training.collection import Collector, Trajectory, set_dials
+from valuerl.training.collection import Collector, set_dials
 from valuerl.training.compiled import CompiledCollector
 from valuerl.training.host import HostCollector
 from valuerl.training.learner import Updates, plan_updates, store_and_learn
 from valuerl.training.tally import Episode, Totals, tally
+from valuerl.training.units import horizon_of
 
 
 @dataclass
@@ -86,7 +85,8 @@ class Trainer:
         self.settle()
         episodes = tally(trajectory, self.running, clock.totals, clock.steps)
         clock.steps += int((~trajectory.steps.first).sum())
-        horizon = self._horizon(trajectory, episodes)
+        self._note_lengths(trajectory.steps, episodes)
+        horizon = horizon_of(s, clock.shortest_terminated, clock.longest_episode)
         due = schedules.updates_due(s, clock.steps)
         count = due - clock.updates_due if clock.steps >= clock.refill_until else 0
         updates = plan_updates(
@@ -112,20 +112,12 @@ class Trainer:
         if learning:
             self._take(*learning.result())
 
-    def _horizon(self, trajectory: Trajectory, episodes: list[Episode]) -> Horizon:
-        s, clock, steps = self.agent.settings, self.clock, trajectory.steps
-        terminated = steps.terminated[steps.terminated | steps.truncated]
-        lengths = [episode.length for episode in episodes]
+    def _note_lengths(self, steps: Step, episodes: list[Episode]) -> None:
+        clock, lengths = self.clock, [episode.length for episode in episodes]
         clock.longest_episode = max(clock.longest_episode, int(self.running[:, 2].max()), *lengths)
-        ends = [*compress(lengths, terminated), *filter(None, [clock.shortest_terminated])]
-        length = clock.shortest_terminated = min(ends, default=None)
-        if not s.center_rewards or (length and length < clock.longest_episode):
-            discounted = 0.0
-        elif s.gamma == 1:
-            discounted = length or 0.0
-        else:
-            discounted = (1 - s.gamma ** (length or math.inf)) / (1 - s.gamma)
-        return Horizon(np.float32(discounted), np.float32(bool(length)))
+        terminated = compress(lengths, steps.terminated[steps.terminated | steps.truncated])
+        known = filter(None, [clock.shortest_terminated, *terminated])
+        clock.shortest_terminated = min(known, default=None)
 
     def _start_learning(self, thread: ThreadPoolExecutor, rows: Rows, updates: Updates) -> None:
         """Return once the call is under way: a thread gets the GIL slowly from a busy simulator."""
