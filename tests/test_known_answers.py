@@ -1,6 +1,7 @@
 """`auto` on small forms of the benchmark's tasks, in any units."""
 
 from functools import partial
+from itertools import count
 
 import gymnasium as gym
 import numpy as np
@@ -104,6 +105,47 @@ def test_a_named_algorithm_learns_in_large_units(algo):
     env = partial(Table, [[(3e6, None), (1e6, None)]])
     run = valuerl.train(env, algo, **SMALL | {"steps": 3000, "learning_rate": 0.01})
     assert run.policy.q_values(0)[0] == approx(3e6, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("algo", "unit"), [("softq", 1e-3), ("discrete-sac", 1e-3), ("qr-dqn", 1e10)]
+)
+def test_scaling_heeds_a_fixed_alpha_and_a_linear_loss(algo, unit):
+    env = partial(Table, [[(0, 1), (unit, 1)], [(unit, 0), (0, 0)]], limit=20)
+    policy = valuerl.train(env, algo, gamma=0.9, **SMALL).policy
+    assert policy.act(np.arange(2)).tolist() == [1, 0]
+
+
+def test_q_values_outlive_the_end_of_centring():
+    steps = count()
+
+    class Fragile(Table):
+        def step(self, action):
+            observation, reward, _, *rest = super().step(action)
+            return observation, reward, next(steps) == 7500, *rest
+
+    env = partial(Fragile, [[(100, 0), (101, 0)]], limit=20)
+    policy = valuerl.train(env, **SMALL).policy
+    assert not policy.model.units.centred
+    assert policy.q_values(0)[1] == approx(101 / (1 - 0.99), rel=0.05)
+
+
+def test_a_constant_does_not_matter_without_a_discount():
+    assert progress(partial(Cut, bonus=1000), gamma=1) > 0.9
+
+
+class Cut(Sign):
+    def step(self, action):
+        observation, reward, over, _, info = super().step(action)
+        return observation, reward, False, over, info
+
+
+def test_the_window_fits_the_replay_and_what_is_off_may_be_turned_off():
+    assert (
+        plan_new("CartPole-v1", {"num_envs": 64, "replay_size": 1000}).record.settings.n_step == 10
+    )
+    for given in ({"algo": "rainbow", "scale_rewards": False}, {"prioritized": True, "trace": 0}):
+        assert plan_new("CartPole-v1", given | {"n_step": 3}).record.settings.n_step == 3
 
 
 @pytest.mark.parametrize("preset", ["soft-q-paper", "mutual-paper"])

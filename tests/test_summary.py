@@ -34,6 +34,32 @@ def test_verdicts(curve, final, kind):
     assert judge(final + noise[10], noise[11], points, 9000).kind == kind
 
 
+@pytest.mark.parametrize(("evaluations", "episodes"), [(10, 10), (150, 5), (10, 1)])
+def test_noise_alone_is_seldom_called_a_decline(evaluations, episodes):
+    curves = 3 + np.random.default_rng(0).standard_normal((200, evaluations, episodes))
+    kinds = [judge(3 + NOISE[0], NOISE[1], dict(enumerate(c)), 9000).kind for c in curves]
+    assert kinds.count("worse") <= 10
+
+
+def test_a_play_off_outweighs_the_curve():
+    arguments = 20 + NOISE[0], NOISE[1], {1: [2] * 10, 2: [0] * 10}, 9000
+    assert [judge(*arguments, won).kind for won in (False, True)] == ["worse", "learned"]
+
+
+@pytest.mark.parametrize(
+    ("returns", "shown"),
+    [([100.1, 100.12, 100.11], "100.110 (95% interval 100.085 to"), ([3e-14], "0.00000000000003 ")],
+)
+def test_a_score_has_the_digits_that_its_interval_needs(returns, shown):
+    scores = {"returns": returns, "mean_clipped_return": 0, "q_bias": None, "protocol": ""}
+    assert shown in next(describe_scores(scores))
+
+
+def test_without_a_discount_q_bias_rests_on_the_episodes_that_end():
+    env = partial(Table, [[(1, None)], [(1, 1)]], limit=50)
+    assert valuerl.evaluate(policy_of(env, [[4], [9]], gamma=1), env).q_bias == approx(3)
+
+
 def test_luck_keeps_no_earlier_checkpoint():
     assert not is_clearly_worse([10, 50, 20], [40, 30, 20])
     assert is_clearly_worse([10, 50, 20], [11, 52, 21])
@@ -62,6 +88,7 @@ def test_a_rare_gain_gets_a_second_look():
     moves = [[(0, None), (0, None)]] * 9 + [[(0, None), (1, None)]]
     run = train(partial(Table, moves), CONVERGE, final_episodes=2)
     assert run.result["verdict"]["kind"] == "learned"
+    assert "Over 300 episodes it scores" in run.summary
 
 
 def test_an_earlier_checkpoint_is_named():
@@ -72,7 +99,9 @@ def test_an_earlier_checkpoint_is_named():
 @pytest.mark.parametrize("returns", [[0.1 + 0.2, 0.3], [8300.0, -2690.0]])
 def test_scores_have_no_exponents(returns):
     scores = {"returns": returns, "mean_clipped_return": 1e-17, "q_bias": 12345.0}
-    text = " ".join(describe_scores(scores | {"protocol": "", "capped_episodes": 0}))
+    text = " ".join(
+        describe_scores(scores | {"protocol": "", "capped_episodes": 0, "q_bias_share": 1})
+    )
     assert "e+" not in text and "e-" not in text and "Q bias: +12,345" in text
 
 

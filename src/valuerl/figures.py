@@ -19,16 +19,16 @@ class Estimate(NamedTuple):
     high: float = np.nan
 
 
-def mean(scores: np.ndarray) -> Estimate:
-    """With Student's 95% interval."""
+def mean(scores: np.ndarray, among: int = 1) -> Estimate:
+    """With Student's 95% interval, widened if this mean was picked from `among` many."""
     if len(scores) < 2:
         return Estimate(*scores.tolist())
-    centre, reach = scores.mean(), margin(scores.std(ddof=1), len(scores))
+    centre, reach = scores.mean(), margin(scores.std(ddof=1), len(scores), among)
     return Estimate(float(centre), float(centre - reach), float(centre + reach))
 
 
-def margin(deviation: np.ndarray | float, count: np.ndarray | int) -> np.ndarray:
-    return special.stdtrit(count - 1, 0.975) * deviation / np.sqrt(count)
+def margin(deviation: np.ndarray | float, count: np.ndarray | int, among: int = 1) -> np.ndarray:
+    return special.stdtrit(count - 1, 1 - 0.025 / among) * deviation / np.sqrt(count)
 
 
 def number(value: float | None) -> str:
@@ -47,3 +47,13 @@ def with_interval(estimate: Estimate) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def to_its_precision(estimate: Estimate) -> list[str]:
+    """The value and its bounds, down to the second digit of the margin, and to 7 digits at most."""
+    reach, size = estimate.high - estimate.value, abs(estimate.value)
+    if not reach > 1e-7 * size:
+        texts = [f"{Decimal(f'{estimate.value:.7g}'):,f}"] * 3
+    else:
+        texts = [f"{x:z,.{max(0, 1 - math.floor(math.log10(reach)))}f}" for x in estimate]
+    return [text.replace("-", "−") for text in texts]

@@ -20,7 +20,6 @@ from valuerl.agents.agent import (
     act_discretely,
     of_action,
     steps_left_loss,
-    unreported,
 )
 from valuerl.agents.models import (
     DiscreteActorCritic,
@@ -45,6 +44,10 @@ class ActorCritic(Agent):
     def initial_alpha(self) -> float:
         return self.settings.alpha_start if self.settings.alpha == "auto" else self.settings.alpha
 
+    @property
+    def fixed_alpha(self) -> float:
+        return 0.0 if self.settings.alpha == "auto" else self.settings.alpha
+
     def _total(
         self,
         model: Model,
@@ -58,10 +61,11 @@ class ActorCritic(Agent):
     ) -> Losses:
         """Critics regress on the target, the actor maximises V(s), α steers the entropy."""
         errors = stop_gradient(target)[None] - jnp.stack([one.centred for one in taken])
-        steering = steps_left_loss(model, taken[0], batch) - value / stop_gradient(model.scale)
+        steering = -value / stop_gradient(model.scale)
+        steering += sum(steps_left_loss(model, one, batch) for one in taken)
         if self.settings.alpha == "auto":
             steering += model.log_alpha * stop_gradient(excess_entropy)
-        loss = td_loss(errors, self.settings.loss).sum(0) + unreported(model, steering)
+        loss = td_loss(errors, self.settings.loss).sum(0) + self.unreported(model, steering)
         q = model.uncentred(taken[0]._replace(centred=target - errors.mean(0)))
         return Losses((weights * loss).mean(), q.mean(), abs(errors).mean(0))
 

@@ -97,6 +97,22 @@ class Agent(ABC):
     @abstractmethod
     def initial_alpha(self) -> float: ...
 
+    @property
+    def fixed_alpha(self) -> float:
+        """An entropy weight in the user's units, or 0. Values are at least that large."""
+        return 0.0
+
+    def loss_unit(self, model: Model) -> Float[Array, ""] | float:
+        """Divides the loss, so that its gradient has one size in any reward units."""
+        scale = jax.lax.stop_gradient(model.scale)
+        if self.settings.loss == "huber" or self.settings.distribution == "quantile":
+            return scale * jnp.minimum(scale, 1)  # These are squares only below 1.
+        return scale**2
+
+    def unreported(self, model: Model, loss: Any) -> Any:
+        """0, with the gradient of a loss that has no units. The log holds the TD loss alone."""
+        return (loss - jax.lax.stop_gradient(loss)) * self.loss_unit(model)
+
     def learning_noise_size(self, model: Model) -> int:
         """How many Gaussian numbers one update needs."""
         return 0
@@ -122,7 +138,7 @@ class Agent(ABC):
         def objective(trained: dict[str, Any]) -> tuple[Float[Array, ""], Losses]:
             model = replace(state.model, **trained)
             losses = self.loss(model, state.targets, batch, weights, noise)
-            return losses.loss / state.model.scale**2, losses
+            return losses.loss / self.loss_unit(state.model), losses
 
         trained = _trained(state.model)
         gradient, losses = jax.grad(objective, has_aux=True)(trained)
@@ -170,11 +186,6 @@ def steps_left_loss(
         return 0.0
     horizon = jnp.maximum(jax.lax.stop_gradient(model.units.horizon.steps), 1)
     return ((batch.target.steps_left - estimate.steps_left) / horizon) ** 2
-
-
-def unreported(model: Model, loss: Any) -> Any:
-    """0, with the gradient of a loss that has no units. The log holds the TD loss alone."""
-    return (loss - jax.lax.stop_gradient(loss)) * jax.lax.stop_gradient(model.scale) ** 2
 
 
 def of_action(values: Float[Array, "actions ..."], action: Array) -> Float[Array, "..."]:

@@ -20,7 +20,6 @@ from valuerl.agents.agent import (
     act_discretely,
     of_action,
     steps_left_loss,
-    unreported,
 )
 from valuerl.agents.models import Mask, Model, QModel, Valuation
 from valuerl.agents.rules import Rule, Values
@@ -44,6 +43,10 @@ class QAgent(Agent):
     @property
     def initial_alpha(self) -> float:
         return self.rule.entropy_weight() or 1.0
+
+    @property
+    def fixed_alpha(self) -> float:
+        return self.rule.entropy_weight() or 0.0
 
     def learning_noise_size(self, model: Model) -> int:
         return 2 * noise_size(model.critics)
@@ -78,7 +81,7 @@ class QAgent(Agent):
             for i in range(len(members))
         ]
         loss, q, errors = (sum(terms) for terms in zip(*each, strict=True))
-        loss += unreported(model, steps_left_loss(model, estimate, batch))
+        loss += self.unreported(model, steps_left_loss(model, estimate, batch))
         q = model.uncentred(estimate._replace(centred=q / len(each)))
         return Losses((weights * loss).mean(), q.mean(), errors / len(each))
 

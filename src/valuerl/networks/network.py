@@ -1,9 +1,7 @@
 """The one network: convolutions for each image, then dense layers over all features."""
 
-from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -41,10 +39,6 @@ class Network:
         )
         norms = tuple(LayerNorm.create(width) if layer_norm else None for width in hidden)
         return Network(tuple(stack for stack, _ in stacks), tuple(layers), norms, output)
-
-    def rescaled(self, factors: Float[Array, "1 outputs"]) -> Any:
-        """The network with each output multiplied by its factor."""
-        return replace(self, output=jax.tree.map(lambda x: x * factors, self.output))
 
     def __call__(self, inputs: Inputs, *extra: Array) -> Float[Array, "batch outputs"]:
         features = [*inputs.vectors, *extra]

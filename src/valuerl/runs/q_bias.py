@@ -20,4 +20,4 @@ def q_errors(
         returns.append(reward + gamma * following)
         following = returns[-1] + bonus
     unseen = np.zeros(len(q)) if tail is None else gamma ** np.arange(len(q), 0.0, -1)
-    return q - returns[::-1], 1 - unseen
+    return np.where(unseen < 1, q - returns[::-1], 0), 1 - unseen

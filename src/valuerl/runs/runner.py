@@ -261,13 +261,17 @@ class Runner:
                 policy = Policy(brief.model, policy.conditions)
             self._keep(policy, member, None)
         self._save(replay=s.keep_replay)  # The episodes to come may fail, or never end.
+        last_won = False
         if evaluator and s.keep == "recent" and history.policy_step != self.steps:
             self._reconsider(evaluator)
+            last_won = history.policy_step == self.steps
         final, judgement = None, {}
         if evaluator and s.final_episodes:
             final = evaluator.evaluate(self._policy(), s.final_episodes, s.seed, Stream.FINAL)
             curve = evaluation_returns(self._folder.path)
-            judgement = judge_run(evaluator, self._policy(), final, curve, s.seed, self.steps)
+            judgement = judge_run(
+                evaluator, self._policy(), final, curve, s.seed, self.steps, last_won
+            )
         # After the checkpoint, so that a longer run starts this log afresh.
         self._logs.add("final", final.rows() if final else [])
         self._logs.sizes()

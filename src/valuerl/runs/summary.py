@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from valuerl.envs.source import WRAPPED_REWARDS
-from valuerl.figures import counted, mean, number
+from valuerl.figures import counted, mean, number, to_its_precision
 
 
 def describe_run(result: Mapping[str, Any]) -> Iterator[str]:
@@ -41,11 +41,13 @@ def describe_scores(scores: Mapping[str, Any], random: list[float] | None = None
         yield "Q bias: unknown, since every episode was cut and nothing is discounted"
     else:
         sign = "+" if scores["q_bias"] > 0 else ""
-        yield f"Q bias: {sign}{number(scores['q_bias'])}"
+        share = scores["q_bias_share"]
+        seen = f", from returns of which {share:.0%} was seen" if share < 0.9 else ""
+        yield f"Q bias: {sign}{number(scores['q_bias'])}{seen}"
     if capped := scores["capped_episodes"]:
         yield f"Cut at the step cap, for want of an ending: {counted(capped, 'episode')}"
 
 
 def _mean(returns: list[float]) -> str:
-    value, low, high = map(number, mean(np.array(returns)))
+    value, low, high = to_its_precision(mean(np.array(returns)))
     return f"{value} (95% interval {low} to {high})" if len(returns) > 1 else value

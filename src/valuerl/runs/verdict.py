@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from valuerl.figures import mean, number
+from valuerl.figures import mean, number, to_its_precision
 from valuerl.runs.evaluation import Evaluation
 from valuerl.runs.evaluator import Acting, Evaluator
 from valuerl.runs.policy import Policy
@@ -51,6 +51,7 @@ def judge_run(
     curve: Mapping[int, Returns],
     seed: int,
     steps: int,
+    last_is_best: bool,
 ) -> dict[str, Any]:
     """The entries of result.json that hold the random policy's returns and the verdict."""
 
@@ -64,20 +65,31 @@ def judge_run(
     affordable = _affordable([final, random], steps)
     if affordable > episodes and not mean(np.subtract(ours, theirs)).low > 0:
         ours, theirs = play(affordable, "greedy").returns, play(affordable, "random").returns
-    verdict = judge(ours, theirs, curve, steps)
-    return {"random_returns": random.returns, "verdict": verdict._asdict()}
+    kind, text = judge(ours, theirs, curve, steps, last_is_best)
+    if len(ours) > episodes:
+        scores = [to_its_precision(mean(np.array(x)))[0] for x in (ours, theirs)]
+        text = "Over {:,} episodes it scores {}, and random actions {}. {}".format(
+            len(ours), *scores, text
+        )
+    return {"random_returns": random.returns, "verdict": {"kind": kind, "text": text}}
 
 
-def judge(policy: Returns, random: Returns, curve: Mapping[int, Returns], steps: int) -> Verdict:
-    """`curve` has the returns of each evaluation, by its step."""
-    gain, more = mean(np.subtract(policy, random)), f"--steps {3 * steps}"
+def judge(
+    policy: Returns,
+    random: Returns,
+    curve: Mapping[int, Returns],
+    steps: int,
+    last_is_best: bool = False,
+) -> Verdict:
+    """`curve` has the returns of each evaluation, by its step. A play-off may know better."""
+    gain, more = mean(np.subtract(policy, random)), f"--steps {float(f'{3 * steps:.2g}'):.0f}"
     scores = {step: float(np.mean(returns)) for step, returns in curve.items()}
-    points = np.array([*curve.values()])
+    points = np.array([*curve.values()], ndmin=2)
     notable = NOTABLE * abs(max(scores.values(), default=0) - np.mean(random))
 
-    def rises(earlier: np.ndarray, later: np.ndarray) -> bool:
-        change = mean(later.mean(0) - earlier.mean(0))
-        return change.value > notable and not change.low <= 0
+    def rises(earlier: np.ndarray, later: np.ndarray, among: int = 1) -> bool:
+        change = mean(later.mean(0) - earlier.mean(0), among)
+        return change.value > notable and change.low > 0
 
     if gain.value <= 0 and len(policy) > 1:
         return Verdict(
@@ -93,7 +105,11 @@ def judge(policy: Returns, random: Returns, curve: Mapping[int, Returns], steps:
             f"actions. Try more --final-episodes, or {more}.",
         )
     best = max(scores, key=scores.__getitem__, default=None)
-    if best is not None and rises(points[-1:], np.array([curve[best]])):
+    if (
+        best is not None
+        and not last_is_best
+        and rises(points[-1:], np.array([curve[best]]), len(curve))
+    ):
         return Verdict(
             "worse",
             f"The run got worse: its evaluations fell from {number(scores[best])} at step "
@@ -106,7 +122,7 @@ def judge(policy: Returns, random: Returns, curve: Mapping[int, Returns], steps:
         return Verdict(
             "improving", f"The run was still improving when it ended. Train again with {more}."
         )
-    levelled = ", and its evaluations were no longer clearly rising" if len(points) > 2 else ""
+    levelled = ", and its evaluations were no longer clearly rising" if points[2:, 1:].size else ""
     return Verdict("learned", f"The policy beats random actions{levelled}.")
 
 

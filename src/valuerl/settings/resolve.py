@@ -18,6 +18,7 @@ RULE_FIELDS = {
     "softq": ("alpha",),
     "mutual-ddqn": ("members", "mean_td", "kl_weight", "kl_temperature"),
 }
+_SWITCHES = ("scale_rewards", "center_rewards", "trace", "advantage_learning")
 _SHARED_WITH_RULES = {name for names in RULE_FIELDS.values() for name in names}
 
 
@@ -72,7 +73,8 @@ def resolve(given: Mapping[str, Any], task: Task, rule: type[BaseModel] | None =
 
     _check_actions(values["base"], algo, task)
     for name, need in _unused(values, task, rule_settings).items():
-        if name in explicit:
+        # To turn off what is off anyway is no mistake.
+        if name in explicit and (explicit[name] or name not in _SWITCHES):
             message = f"{algo} would ignore {name} here: it applies only {need}."
             raise IgnoredSetting(message).naming(name)
         del values[name]
@@ -159,8 +161,11 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     # Without a trace nothing corrects a sum of rewards, so only the user may ask for one.
     if "trace" in chosen and not (values["trace"] and _takes_trace(values)):
         implied["n_step"] = recipes.ALGORITHMS.get(values["algo"], {}).get("n_step", 1)
-    elif values["trace"] and "n_step" not in chosen:
-        implied["n_step"] = recipes.AUTO[task.kind]["n_step"]
+    elif values["trace"]:
+        sizes = implied | explicit
+        room = (values["replay_size"] - sizes["round_steps"]) // sizes["num_envs"] - 1
+        wanted: int = chosen.get("n_step", recipes.AUTO[task.kind]["n_step"])
+        implied["n_step"] = max(1, min(room, wanted))
     return derived | {name: implied[name] for name in implied.keys() - explicit.keys()}
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from valuerl.agents.agent import Agent, AgentState
 from valuerl.arrays import Array
@@ -28,6 +28,7 @@ class Updates(NamedTuple):
     bits: UInt32[Array, "updates batch"]
     noise: Float[Array, "updates n"]
     horizon: Horizon
+    has_learned: Bool[Array, ""]  # Before this round.
 
 
 def plan_updates(
@@ -42,6 +43,7 @@ def plan_updates(
         rng.integers(2**32, size=(most, s.batch_size), dtype=np.uint32),
         rng.standard_normal((most, noise_size), np.float32),
         horizon,
+        np.bool_(first),
     )
 
 
@@ -49,7 +51,8 @@ def store_and_learn(
     agent: Agent, ring: Ring, state: AgentState, replay: Replay, rows: Rows, updates: Updates
 ) -> tuple[AgentState, Replay, Float[Array, "2"]]:
     """Returns the sums of the loss and of the mean Q too. NaN weights make them NaN."""
-    replay, state = ring.add(replay, rows), having_seen(state, rows, updates.horizon)
+    replay = ring.add(replay, rows)
+    state = having_seen(agent, state, rows, updates.horizon, updates.has_learned)
     learn = _learn_from_traces if agent.settings.trace else _learn_from_transitions
     state, replay, sums = learn(agent, ring, state, replay, updates)
     weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])

@@ -3,12 +3,16 @@
 import math
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool
 
-from valuerl.agents.agent import AgentState
+from valuerl.agents.agent import Agent, AgentState
+from valuerl.arrays import Array
 from valuerl.networks.inputs import updated_scaler
-from valuerl.networks.scaling import Horizon
+from valuerl.networks.network import Network
+from valuerl.networks.scaling import Horizon, RewardUnits
 from valuerl.replay.ring import Rows
 from valuerl.settings.resolve import Resolved
 
@@ -19,29 +23,52 @@ def horizon_of(s: Resolved, shortest_terminated: int | None, longest: int) -> Ho
     if not s.center_rewards or (length and length < longest):
         steps = 0.0
     elif s.gamma == 1:
-        steps = length or 0.0
+        steps = length or longest
     else:
         steps = (1 - s.gamma ** (length or math.inf)) / (1 - s.gamma)
     return Horizon(np.float32(steps), np.float32(bool(length)))
 
 
-def having_seen(state: AgentState, rows: Rows, horizon: Horizon) -> AgentState:
+def having_seen(
+    agent: Agent, state: AgentState, rows: Rows, horizon: Horizon, has_learned: Bool[Array, ""]
+) -> AgentState:
     """The state with these rows counted in its scaling."""
-    model = state.model
-    leaves = model.architecture.spaces.leaves
-    model = replace(
-        model, scalers=tuple(map(updated_scaler, leaves, model.scalers, rows.observation))
-    )
-    if model.units is None:
+    leaves, old = agent.architecture.spaces.leaves, state.model.units
+    scalers = tuple(map(updated_scaler, leaves, state.model.scalers, rows.observation))
+    model = replace(state.model, scalers=scalers)
+    if old is None:
         return state._replace(model=model)
-    units = model.units.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
-    # The critics keep their values in the new scale, unless the old one was a mere stand-in.
-    measured = (model.units.deviation > 0) | (model.units.mean != 0)
-    ratio = jnp.where(measured, jnp.minimum(model.units.scale / units.scale, 2), 1)
-    outputs = model.critics[0].output.bias.size
-    factors = jnp.where(np.arange(outputs) < outputs - model.architecture.center_rewards, ratio, 1)
-    critics, targets = (
-        tuple(network.rescaled(factors[None]) for network in networks)
-        for networks in (model.critics, state.targets)
-    )
-    return state._replace(model=replace(model, critics=critics, units=units), targets=targets)
+    new = old.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
+    new = replace(new, scale=jnp.maximum(new.scale, agent.fixed_alpha))
+
+    def converted(critic: Network) -> Network:
+        if not agent.architecture.center_rewards:
+            return replace(
+                critic, output=jax.tree.map(lambda x: x * _ratio(old, new), critic.output)
+            )
+        return _converted_with_centre(critic, old, new, has_learned)
+
+    critics, targets = (tuple(map(converted, each)) for each in (model.critics, state.targets))
+    return state._replace(model=replace(model, critics=critics, units=new), targets=targets)
+
+
+def _ratio(old: RewardUnits, new: RewardUnits) -> Array:
+    """What keeps an output's value in the new scale, unless the old one was a mere stand-in."""
+    measured = (old.deviation > 0) | (old.mean != 0)
+    return jnp.where(measured, jnp.minimum(old.scale / new.scale, 2), 1)
+
+
+def _converted_with_centre(
+    critic: Network, old: RewardUnits, new: RewardUnits, has_learned: Bool[Array, ""]
+) -> Network:
+    """When centring has to stop, the values take over what the centre had learned to hold."""
+    held = jnp.where(has_learned & ~new.centred, old.centre * old.horizon.steps / new.scale, 0)
+    is_value = np.arange(critic.output.bias.size)[None] < critic.output.bias.size - 1
+
+    def convert(x: Array, constant: float) -> Array:
+        steps_left = constant + old.horizon.ends * x[:, -1:]
+        return jnp.where(is_value, x * _ratio(old, new) + held * steps_left, x)
+
+    layer = critic.output
+    weight, bias = convert(layer.weight, 0), convert(layer.bias, 1)
+    return replace(critic, output=replace(layer, weight=weight, bias=bias))
