@@ -30,7 +30,7 @@ from valuerl.agents.models import (
     lowest,
 )
 from valuerl.arrays import Array, Observation
-from valuerl.equations import entropy, mask_illegal, policy_value, softmax
+from valuerl.equations import entropy, huber, mask_illegal, policy_value, softmax
 from valuerl.networks.heads import td_loss
 from valuerl.networks.network import Network
 from valuerl.replay.ring import Batch
@@ -142,13 +142,20 @@ class SAC(ActorCritic):
             next_action, next_log_density = frozen.sample(after, next_noise)
             next_q = replace(frozen, critics=targets).values(after, next_action).centred
             target = batch.reward + batch.discount * (next_q - frozen.alpha * next_log_density)
+        q = frozen.values(now, action).centred
+        value = q - frozen.alpha * log_density
+        if self.settings.leap:
+            # A gradient can't cross a plateau, so the mean is also drawn to any better random try.
+            advantage = stop_gradient(frozen.values(now, jnp.tanh(next_noise)).centred - q)
+            distance = huber(model.mean(now) - next_noise).mean(-1)
+            value -= self.settings.leap * advantage.clip(0) * distance
         return self._total(
             model,
             batch,
             weights,
             taken=[model.judged_by(critic, now, batch.action) for critic in model.critics],
             target=target,
-            value=frozen.values(now, action).centred - frozen.alpha * log_density,
+            value=value,
             excess_entropy=-log_density - self.settings.target_entropy,
         )
 

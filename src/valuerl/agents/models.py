@@ -221,8 +221,13 @@ class GaussianActorCritic(Model):
         return squashed_gaussian(outputs[:, :size], outputs[:, size:].clip(*LOG_STD_RANGE), noise)
 
     def best_action(self, observation: Observation, mask: Mask) -> Float[Array, "batch size"]:
-        outputs = self.actor(self.inputs(observation))
-        return outputs.__array_namespace__().tanh(outputs[:, : outputs.shape[1] // 2])
+        mean = self.mean(self.inputs(observation))
+        return mean.__array_namespace__().tanh(mean)
+
+    def mean(self, inputs: Inputs) -> Float[Array, "batch size"]:
+        """Of the Gaussian, before it is squashed."""
+        outputs = self.actor(inputs)
+        return outputs[:, : outputs.shape[1] // 2]
 
     def choose(
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float

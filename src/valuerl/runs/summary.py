@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from valuerl.envs.source import WRAPPED_REWARDS
+from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.figures import counted, mean, number, to_its_precision
 
 
@@ -22,6 +22,7 @@ def describe_run(result: Mapping[str, Any]) -> Iterator[str]:
         yield "The policy is the last checkpoint."
     if result["final"]:
         yield from describe_scores(result["final"], result.get("random_returns"))
+    yield from result.get("notes", ())
     if result.get("verdict"):
         yield result["verdict"]["text"]
 

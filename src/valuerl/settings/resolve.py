@@ -209,6 +209,7 @@ def _unused(values: Recipe, task: Task, rule_settings: Recipe) -> dict[str, str]
         ("temperature_start temperature_final", boltzmann, "to a Q agent with behavior boltzmann"),
         ("exploration_steps", epsilon_greedy or cooling, "when ε or the temperature changes"),
         ("alpha", not q_agent or "alpha" in of_rule, "to softq, discrete-sac and sac"),
+        ("leap", base == "sac", "to sac"),
         ("critics", not q_agent, "to discrete-sac and sac"),
         ("alpha_start target_entropy", values["alpha"] == "auto", "with alpha auto"),
         *((name, name in of_rule, "to mutual-ddqn") for name in RULE_FIELDS["mutual-ddqn"]),

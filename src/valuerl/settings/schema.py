@@ -201,6 +201,9 @@ class Settings(BaseModel):
     target_entropy: Real = _setting(
         0.0, "Soft", "What a learned α aims at. Default: 0.3 log|A|, or −1 for each Box dimension."
     )
+    leap: Annotated[Real, Field(ge=0)] = _setting(
+        0.0, "Soft", "Draws sac's actor to random actions that the critics rate above its own."
+    )
     critics: Size = _setting(1, "Soft", "Critics, of which the lowest counts.", le=16)
 
     members: Size = _setting(1, "Mutual", "Networks that learn together.", le=32)
