@@ -70,15 +70,14 @@ def policy_value(
 def traced_returns(
     reward: Float[Array, "time batch"],
     discount: Float[Array, "time batch"],
-    next_value: Float[Array, "time batch"],
-    chosen: Float[Array, "time batch"],
+    value: Float[Array, "time+1 batch"],
     trace: Float[Array, "time batch"],
 ) -> Float[Array, "time batch"]:
-    """Gₜ = rₜ + dₜ (V(sₜ₊₁) + cₜ₊₁ (Gₜ₊₁ − Q(sₜ₊₁, the policy's choice)))"""
+    """Gₜ = rₜ + dₜ (V(sₜ₊₁) + cₜ₊₁ (Gₜ₊₁ − V(sₜ₊₁)))"""
     returns, correction = [], 0.0
     for t in reversed(range(len(reward))):
-        returns.append(reward[t] + discount[t] * (next_value[t] + correction))
-        correction = trace[t] * (returns[-1] - chosen[t])
+        returns.append(reward[t] + discount[t] * (value[t + 1] + correction))
+        correction = trace[t] * (returns[-1] - value[t])
     return reward.__array_namespace__().stack(returns[::-1])
 
 

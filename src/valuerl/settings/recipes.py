@@ -147,14 +147,14 @@ AUTO: dict[Kind, Recipe] = {
     | _AUTO_VECTOR
     | {
         "base": "sac",
-        "leap": 0.5,
+        "leap": 0.1,
         "steps": 130_000,
         "warmup_steps": 5_000,
-        "steps_per_update": 5,
+        "steps_per_update": 4,
         "replay_size": OfBudget(0.2, least=30_000),
     },
     "image-box": _AUTO
-    | {"base": "sac", "leap": 0.5, "normalize_images": True, "layer_norm": True, "n_step": 8},
+    | {"base": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
 }
 
 ALGORITHMS: dict[str, Recipe] = {

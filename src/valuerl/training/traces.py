@@ -69,13 +69,13 @@ def targets(
     typical_error = jnp.where(real, abs(errors), 0).sum() / real.sum()
     trace = s.trace * real * jnp.exp(-true_gap.clip(0) / (tolerance * typical_error + 1e-30))
 
-    def returns(reward: Array, value: Array, chosen: Array) -> Array:
-        return jnp.where(real, traced_returns(reward, window.discount, value[1:], chosen, trace), 0)
+    def returns(reward: Array, value: Array) -> Array:
+        return jnp.where(real, traced_returns(reward, window.discount, value, trace), 0)
 
     if steps_left is not None:
-        steps_left = returns(jnp.ones(real.shape), steps_left, steps_left[:-1])
+        steps_left = returns(jnp.ones(real.shape), steps_left)
     widening = s.advantage_learning * gap.clip(0)
-    return Valuation(returns(window.reward, value, chosen) - widening, steps_left)
+    return Valuation(returns(window.reward, value) - widening, steps_left)
 
 
 def lesson(
