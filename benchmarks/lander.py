@@ -14,19 +14,22 @@ parser.add_argument("--peers", default=sys.executable, help="a Python that has t
 parser.add_argument("--no-zoo", action="store_true", help="leave the peer out")
 arguments = parser.parse_args()
 
-scores, times = [], []
+scores, biases, times = [], [], []
 with tempfile.TemporaryDirectory() as scratch:
     for seed in range(*arguments.seeds):
         run = Path(scratch, str(seed))
         # The cache starts empty, so the first run compiles everything.
         cache = {"XDG_CACHE_HOME": scratch}
         _, seconds = valuerl("train", "LunarLander-v3", "--seed", seed, "--out", run, env=cache)
-        scores.append(valuerl("evaluate", run, "--episodes", 100, "--seed", seed)[0]["mean_return"])
+        result, _ = valuerl("evaluate", run, "--episodes", 100, "--seed", seed)
+        scores.append(result["mean_return"])
+        biases.append(result["q_bias"])
         times.append(seconds)
-        print(f"seed {seed}: {scores[-1]:.0f} in {seconds:.1f} s", flush=True)
+        print(f"seed {seed}: {scores[-1]:.0f} in {seconds:.1f} s, Q bias {biases[-1]:+.1f}", flush=True)
 
 solved, typical = sum(score >= 200 for score in scores), statistics.median(times)
 print(f"{solved} of {len(scores)} reach 200, with a median of {statistics.median(scores):.0f}")
+print(f"Median time {typical:.1f} s, median Q bias {statistics.median(biases):+.1f}")
 if arguments.no_zoo:
     sys.exit()
 zoo, seconds = peer(arguments.peers, {"measure": "zoo_dqn", "seed": 0})
