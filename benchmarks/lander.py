@@ -25,7 +25,8 @@ with tempfile.TemporaryDirectory() as scratch:
         scores.append(result["mean_return"])
         biases.append(result["q_bias"])
         times.append(seconds)
-        print(f"seed {seed}: {scores[-1]:.0f} in {seconds:.1f} s, Q bias {biases[-1]:+.1f}", flush=True)
+        line = f"seed {seed}: {scores[-1]:.0f} in {seconds:.1f} s, Q bias {biases[-1]:+.1f}"
+        print(line, flush=True)
 
 solved, typical = sum(score >= 200 for score in scores), statistics.median(times)
 print(f"{solved} of {len(scores)} reach 200, with a median of {statistics.median(scores):.0f}")
