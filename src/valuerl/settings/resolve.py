@@ -164,7 +164,7 @@ def _derived(values: Recipe, chosen: Recipe, explicit: Recipe, task: Task) -> Re
     elif values["trace"]:
         sizes = implied | explicit
         room = (values["replay_size"] - sizes["round_steps"]) // sizes["num_envs"] - 1
-        wanted: int = chosen.get("n_step", recipes.AUTO[task.kind]["n_step"])
+        wanted = (recipes.AUTO[task.kind] | chosen)["n_step"]
         implied["n_step"] = max(1, min(room, wanted))
     return derived | {name: implied[name] for name in implied.keys() - explicit.keys()}
 
