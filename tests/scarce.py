@@ -40,6 +40,8 @@ def pytest_sessionfinish(session):
     config = session.config
     if hasattr(config, "workerinput"):  # One of xdist's workers, which sees only its own share.
         return
+    if not hasattr(config, "cache"):  # pytest's cache is turned off.
+        return
     skipped = config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
     if not config.option.last_skipped:
         config.cache.set(SKIPPED, [report.nodeid for report in skipped])
