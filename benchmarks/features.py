@@ -156,8 +156,8 @@ def atari_replay(_):
     """A full replay of a million steps: one round's rows, added again and again."""
     import jax
 
-    from valuerl.runs.checkpoint import Checkpoints
     from valuerl.runs.plan import plan_new
+    from valuerl.storage.checkpoint import Checkpoints
     from valuerl.training.trainer import Trainer
 
     plan = plan_new("ALE/Seaquest-v5", {"algo": "ddqn", "steps": 5_000_000})

@@ -60,7 +60,7 @@ def log(run, name):
 
 def outcome(run):
     """All of a run that must repeat bit for bit."""
-    from valuerl.runs.storage import read_arrays
+    from valuerl.storage.files import read_arrays
 
     names = ("policy.safetensors", "training.csv", "episodes.csv", "evaluations.csv", "final.csv")
     state, _ = read_arrays(Path(run, "checkpoint/state.safetensors"))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from valuerl.reports.manifest import Disturbance, Entry, Manifest
-from valuerl.runs.logs import Logs
+from valuerl.storage.logs import Logs
 
 PERIOD = 1000
 SPACES = {

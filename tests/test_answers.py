@@ -21,8 +21,8 @@ from valuerl.envs.native import NativePool
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.envs.source import find_source
 from valuerl.errors import RunError, UsageError
+from valuerl.policy import Policy
 from valuerl.runs.plan import plan_new
-from valuerl.runs.policy import Policy
 from valuerl.spaces.actions import describe_actions
 from valuerl.spaces.observations import describe_observations
 

@@ -9,9 +9,9 @@ from pytest import approx
 from test_losses import table
 
 import valuerl
-from valuerl.runs.evaluator import Evaluator
+from valuerl.evaluation.playing import Evaluator
+from valuerl.evaluation.q_bias import q_errors
 from valuerl.runs.plan import plan_new
-from valuerl.runs.q_bias import q_errors
 
 
 def policy_of(env, *qs, algo="dqn", **settings):

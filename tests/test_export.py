@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 from valuerl.agents.models import Architecture, create_model
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.heads import CategoricalHead, QuantileHead, ScalarHead
-from valuerl.runs.policy import Conditions, Policy
+from valuerl.policy import Conditions, Policy
 from valuerl.shipping import export as exporting
 from valuerl.shipping import graph
 from valuerl.shipping.agreement import disagreement

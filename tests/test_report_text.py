@@ -19,7 +19,7 @@ from valuerl.reports.findings import findings
 from valuerl.reports.page import render_page
 from valuerl.reports.reading import read_results
 from valuerl.reports.text import p_value
-from valuerl.runs.storage import read_json, write_json
+from valuerl.storage.files import read_json, write_json
 
 
 @pytest.mark.parametrize(

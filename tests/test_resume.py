@@ -13,9 +13,9 @@ from probes import TINY, Faulty, log, outcome, train, trainer_for
 from pytest import approx
 
 import valuerl
-from valuerl.runs import storage
-from valuerl.runs.checkpoint import Checkpoints
-from valuerl.runs.folder import locked
+from valuerl.storage import files
+from valuerl.storage.checkpoint import Checkpoints
+from valuerl.storage.folder import locked
 
 FAULTY = "probes:Faulty-v0"
 # A replay that wraps, and all the state that a Q agent can have.
@@ -122,7 +122,7 @@ def test_a_diverging_loss_stops_the_run_with_finite_weights():
 
 
 def test_a_full_disk(monkeypatch):
-    save, calls = storage.save_file, iter(range(100))
+    save, calls = files.save_file, iter(range(100))
 
     def filling(*arguments):
         if next(calls) > 20:
@@ -130,7 +130,7 @@ def test_a_full_disk(monkeypatch):
         save(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(valuerl.RunError, match="No space left"):
-        patch.setattr(storage, "save_file", filling)
+        patch.setattr(files, "save_file", filling)
         train(FAULTY, out="run", checkpoint_seconds=0)
     assert outcome(resume()) == outcome(train(FAULTY))
 

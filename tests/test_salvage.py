@@ -15,15 +15,15 @@ import pytest
 from probes import log, outcome, train
 
 import valuerl
-from valuerl.runs import interrupts
-from valuerl.runs.logs import Logs
-from valuerl.runs.storage import read_arrays
+from valuerl import interrupts
+from valuerl.storage.files import read_arrays
+from valuerl.storage.logs import Logs
 from valuerl.training import trainer
 
 FAULTY = "probes:Faulty-v0"
 STUCK = """
 import ctypes, subprocess, sys, time
-from valuerl.runs import interrupts
+from valuerl import interrupts
 
 interrupts.GRACE_SECONDS = 0.1
 with interrupts.deferred_interrupts():

@@ -9,9 +9,9 @@ from pytest import approx
 from test_evaluation import policy_of
 
 import valuerl
+from valuerl.evaluation.summary import describe_run, describe_scores
+from valuerl.evaluation.verdict import is_clearly_worse, judge
 from valuerl.runs.plan import plan_new
-from valuerl.runs.summary import describe_run, describe_scores
-from valuerl.runs.verdict import is_clearly_worse, judge
 
 NOISE = np.random.default_rng(0).standard_normal((12, 10))
 

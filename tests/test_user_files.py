@@ -15,8 +15,8 @@ from test_watch import Counter, frames_of, policy_for
 from valuerl import RunError, UsageError
 from valuerl.reports.build import report
 from valuerl.reports.files import LEDGER, write_report
-from valuerl.runs.storage import replacing_folder
 from valuerl.shipping.watch import watch
+from valuerl.storage.files import replacing_folder
 
 
 def contents(folder="paper", pattern="*"):

@@ -14,9 +14,9 @@ from probes import train
 from valuerl.agents.models import Architecture, create_model
 from valuerl.envs.source import find_source
 from valuerl.errors import UsageError
+from valuerl.evaluation.api import evaluate
 from valuerl.networks.heads import ScalarHead
-from valuerl.runs.policy import Conditions, Policy
-from valuerl.runs.scoring import evaluate
+from valuerl.policy import Conditions, Policy
 from valuerl.shipping.cameras import camera_for
 from valuerl.shipping.charts import charter
 from valuerl.shipping.drawing import BAR_COLOURS, PANEL_WIDTH

@@ -12,7 +12,7 @@ import ctypes, subprocess, sys, time
 from contextlib import closing
 import gymnasium as gym, numpy as np
 from valuerl.envs import pool, source
-from valuerl.runs.interrupts import deferred_interrupts
+from valuerl.interrupts import deferred_interrupts
 
 class Hanging(gym.Wrapper):
     def step(self, action, holding_the_gil=sys.argv[1] == "native"):

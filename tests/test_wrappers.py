@@ -13,10 +13,10 @@ from probes import log, train
 import valuerl
 from valuerl.cli.options import parse_wrappers
 from valuerl.envs.pool import EpisodeSeeds
-from valuerl.runs.folder import RunFolder
+from valuerl.policy import Policy
 from valuerl.runs.plan import plan_new, plan_stored
-from valuerl.runs.policy import Policy
 from valuerl.settings.schema import Settings
+from valuerl.storage.folder import RunFolder
 from valuerl.studies.file import read_study
 
 THREE_STEPS = {"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 3}}

@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from valuerl.envs.wrappers import StateNoise as StateNoise
     from valuerl.errors import RunError as RunError
     from valuerl.errors import UsageError as UsageError
+    from valuerl.evaluation.api import evaluate as evaluate
+    from valuerl.evaluation.scores import Evaluation as Evaluation
+    from valuerl.policy import Policy as Policy
+    from valuerl.policy import load as load
     from valuerl.reports.build import report as report
     from valuerl.runs.api import Run as Run
     from valuerl.runs.api import drop_replay as drop_replay
     from valuerl.runs.api import resume as resume
     from valuerl.runs.api import train as train
-    from valuerl.runs.evaluation import Evaluation as Evaluation
-    from valuerl.runs.policy import Policy as Policy
-    from valuerl.runs.policy import load as load
-    from valuerl.runs.scoring import evaluate as evaluate
     from valuerl.shipping.export import export as export
     from valuerl.shipping.watch import watch as watch
     from valuerl.studies.api import study as study
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 # Imported on first use, so that `valuerl --help` and reports never wait for JAX.
 _HOMES = {
     "ActionDisturb": "envs.wrappers",
-    "Evaluation": "runs.evaluation",
-    "Policy": "runs.policy",
+    "Evaluation": "evaluation.scores",
+    "Policy": "policy",
     "Rule": "agents.rules",
     "Run": "runs.api",
     "RunError": "errors",
@@ -36,9 +36,9 @@ _HOMES = {
     "UsageError": "errors",
     "Values": "agents.rules",
     "drop_replay": "runs.api",
-    "evaluate": "runs.scoring",
+    "evaluate": "evaluation.api",
     "export": "shipping.export",
-    "load": "runs.policy",
+    "load": "policy",
     "make_env": "envs.source",
     "report": "reports.build",
     "resume": "runs.api",

@@ -36,7 +36,7 @@ def resume(a: Namespace) -> Output:
 
 
 def evaluate(a: Namespace) -> Output:
-    from valuerl.runs.summary import describe_scores
+    from valuerl.evaluation.summary import describe_scores
 
     options = _given(a, "episodes seed state_noise noise_indices action_disturb max_steps")
     kwargs, options["wrappers"] = parse_env_kwargs(a.env_kwargs), parse_wrappers(a.wrappers)

@@ -13,6 +13,7 @@ from valuerl.networks.layers import initial_weights
 from valuerl.networks.products import in_memory, product
 from valuerl.networks.pytree import pytree, static
 from valuerl.runtime import has_accelerator
+from valuerl.spaces.described import Spaces
 
 Images = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "size size channels filters"]
@@ -36,6 +37,11 @@ class Convolution:
         on_cpu: Any = _convolve_by_patches if small else _convolve_on_cpu
         convolve = _convolve_natively if has_accelerator() else on_cpu
         return convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
+
+
+def has_large_images(spaces: Spaces) -> bool:
+    images = (leaf for leaf in spaces.leaves if leaf.kind == "image")
+    return any(min(leaf.image_shape[:2]) >= SMALLEST_FOR_NATURE for leaf in images)
 
 
 def create_stack(

@@ -14,7 +14,7 @@ from valuerl.reports.reading import read_results
 from valuerl.reports.recognition import PAGE
 from valuerl.reports.sheets import as_csv, sheets, summary_rows
 from valuerl.reports.tables import tables
-from valuerl.runs.folder import PathLike, RunFolder
+from valuerl.storage.folder import PathLike, RunFolder
 
 
 @dataclass(frozen=True)

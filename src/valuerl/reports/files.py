@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from valuerl.errors import UsageError
 from valuerl.reports.recognition import recognised
 from valuerl.reports.text import listed
-from valuerl.runs.storage import read_json, reading, replacing, write_json, writing
+from valuerl.storage.files import read_json, reading, replacing, write_json, writing
 
 LEDGER = ".report.json"
 Files = Mapping[

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from valuerl.runs.storage import FORMAT, check_format, read_json, reading, write_json
+from valuerl.storage.files import FORMAT, check_format, read_json, reading, write_json
 
 MANIFEST = "study.json"
 

@@ -9,9 +9,9 @@ import pandas as pd
 from valuerl.errors import UsageError
 from valuerl.reports.manifest import MANIFEST, Entry, Manifest
 from valuerl.reports.results import Group, Result, Results, Scored, SeedRun, Status
-from valuerl.runs.folder import Record, RunFolder
-from valuerl.runs.logs import COLUMNS
-from valuerl.runs.storage import read_json, reading
+from valuerl.storage.files import read_json, reading
+from valuerl.storage.folder import Record, RunFolder
+from valuerl.storage.logs import COLUMNS
 
 
 def read_results(path: Path) -> Results:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.reports.manifest import Entry
-from valuerl.runs.folder import Record
+from valuerl.storage.folder import Record
 
 Status = Literal["finished", "unfinished", "not started", "failed", "damaged"]
 

@@ -10,7 +10,7 @@ from valuerl.reports.comparisons import Comparison, Pairing
 from valuerl.reports.estimates import deviation
 from valuerl.reports.results import SeedRun
 from valuerl.reports.text import for_csv
-from valuerl.runs.logs import COLUMNS
+from valuerl.storage.logs import COLUMNS
 
 Row = dict[str, Any]
 _TEXT_COLUMNS = ("env", "envs", "variant", "versus", "winner", "protocol", "folder")

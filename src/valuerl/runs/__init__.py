@@ -1,1 +1,1 @@
-"""Runs on disk: training, resuming, evaluating and loading."""
+"""The loop of a run, from its plan to its result."""

@@ -15,16 +15,16 @@ import gymnasium as gym
 
 from valuerl.envs.source import EnvLike
 from valuerl.errors import UsageError
-from valuerl.runs.checkpoint import Checkpoints
+from valuerl.evaluation.summary import describe_run
+from valuerl.policy import Policy, load
 from valuerl.runs.device import lacks_its_gpu, on_device
-from valuerl.runs.folder import PathLike, RunFolder, locked
-from valuerl.runs.logs import has_rows, log_files
 from valuerl.runs.plan import Algo, Plan, plan_new, plan_stored
-from valuerl.runs.policy import Policy, load
 from valuerl.runs.progress import Display, Lines, display_for
 from valuerl.runs.runner import Callback, Runner
-from valuerl.runs.storage import Damaged, reading
-from valuerl.runs.summary import describe_run
+from valuerl.storage.checkpoint import Checkpoints
+from valuerl.storage.files import Damaged, reading
+from valuerl.storage.folder import PathLike, RunFolder, locked
+from valuerl.storage.logs import has_rows, log_files
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from itertools import pairwise
 import jax
 
 from valuerl.errors import UsageError
-from valuerl.networks.convolution import SMALLEST_FOR_NATURE
-from valuerl.runs.folder import Record
+from valuerl.networks.convolution import has_large_images
 from valuerl.runtime import free_memory, has_accelerator, on_cpu, start_jax
-from valuerl.spaces.described import Spaces
+from valuerl.storage.folder import Record
 from valuerl.training.cohort import in_cohort
 
 LEAST_PRODUCTS_FOR_GPU = 10_000_000  # Multiplications in one pass over a batch.
@@ -54,8 +53,3 @@ def check_memory(replay_bytes: int, free: int, place: str) -> None:
             f"The replay needs {replay_bytes / 1e9:,.1f} GB, and {place} has {free / 1e9:,.1f} GB "
             "free. Lower replay_size."
         )
-
-
-def has_large_images(spaces: Spaces) -> bool:
-    images = (leaf for leaf in spaces.leaves if leaf.kind == "image")
-    return any(min(leaf.image_shape[:2]) >= SMALLEST_FOR_NATURE for leaf in images)

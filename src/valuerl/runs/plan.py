@@ -15,18 +15,18 @@ from valuerl.envs.source import EnvLike, find_source
 from valuerl.envs.trial import check_wrappers, ignores_seed, shares_state, with_origins
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
+from valuerl.evaluation.api import check_fit
+from valuerl.evaluation.playing import MOST_SLOTS
 from valuerl.imports import check_stored_reference, import_extra
-from valuerl.runs.device import has_large_images
-from valuerl.runs.evaluator import MOST_SLOTS
-from valuerl.runs.folder import Record, RunFolder, package_versions
-from valuerl.runs.policy import Conditions, load
-from valuerl.runs.scoring import check_fit
+from valuerl.networks.convolution import has_large_images
+from valuerl.policy import Conditions, load
 from valuerl.seeds import Stream
 from valuerl.settings import recipes
 from valuerl.settings.environment import wrappings
 from valuerl.settings.resolve import Resolved, Task, check_given, resolve
 from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
+from valuerl.storage.folder import Record, RunFolder, package_versions
 from valuerl.training.trainer import ring_for
 
 Algo = str | type[Rule] | Rule

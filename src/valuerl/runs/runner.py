@@ -16,21 +16,21 @@ from typing import Any
 import jax
 
 from valuerl.agents.models import Model
+from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
+from valuerl.evaluation.scores import Evaluation
+from valuerl.evaluation.verdict import is_clearly_worse, judge_run, wins_play_off
 from valuerl.imports import import_extra
+from valuerl.interrupts import Aborted, deferred_interrupts
 from valuerl.networks.pytree import from_named, to_named
-from valuerl.runs.checkpoint import Checkpoints
-from valuerl.runs.evaluation import Evaluation
-from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
-from valuerl.runs.folder import RunFolder
-from valuerl.runs.interrupts import Aborted, deferred_interrupts
-from valuerl.runs.logs import COLUMNS, Logs, evaluation_returns, has_rows, log_files
+from valuerl.policy import Policy
 from valuerl.runs.plan import Plan
-from valuerl.runs.policy import Policy
 from valuerl.runs.progress import Display
 from valuerl.runs.salvage import WatchedTrainer
-from valuerl.runs.storage import set_aside, write_json, writing
-from valuerl.runs.verdict import is_clearly_worse, judge_run, wins_play_off
 from valuerl.seeds import Stream
+from valuerl.storage.checkpoint import Checkpoints
+from valuerl.storage.files import set_aside, write_json, writing
+from valuerl.storage.folder import RunFolder
+from valuerl.storage.logs import COLUMNS, Logs, evaluation_returns, has_rows, log_files
 from valuerl.training.tally import Totals
 
 Callback = Callable[[Evaluation], bool | None]

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Shaped
 
 from valuerl.arrays import Observation
 from valuerl.networks.scaling import Scaler
-from valuerl.runs.policy import Policy
+from valuerl.policy import Policy
 from valuerl.shipping.graph import OUTPUTS, input_names
 from valuerl.shipping.nesting import nested
 from valuerl.spaces.actions import BoxActions, DiscreteActions

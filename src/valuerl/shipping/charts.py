@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from valuerl.runs.policy import Policy
+from valuerl.policy import Policy
 from valuerl.shipping.nesting import nested
 from valuerl.spaces.actions import BoxActions, DiscreteActions
 from valuerl.spaces.described import Step

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from valuerl.errors import UsageError
-from valuerl.runs.folder import PathLike
+from valuerl.storage.folder import PathLike
 
 
 def destination(out: PathLike, suffixes: Collection[str]) -> Path:

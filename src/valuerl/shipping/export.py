@@ -4,13 +4,13 @@ from pathlib import Path
 
 from valuerl.errors import RunError
 from valuerl.imports import import_extra
-from valuerl.runs.folder import PathLike
-from valuerl.runs.policy import Policy, load
-from valuerl.runs.storage import replacing
+from valuerl.policy import Policy, load
 from valuerl.runtime import on_cpu
 from valuerl.shipping.agreement import disagreement
 from valuerl.shipping.destination import destination
 from valuerl.shipping.graph import convert
+from valuerl.storage.files import replacing
+from valuerl.storage.folder import PathLike
 
 
 def export(policy: Policy | PathLike, out: PathLike) -> Path:

@@ -8,8 +8,8 @@ from jaxtyping import Float, Shaped
 
 from valuerl.arrays import Array
 from valuerl.imports import import_extra
-from valuerl.runs.device import has_large_images
-from valuerl.runs.policy import Policy
+from valuerl.networks.convolution import has_large_images
+from valuerl.policy import Policy
 from valuerl.runtime import start_jax
 from valuerl.spaces.actions import BoxActions
 from valuerl.spaces.described import Spaces

@@ -11,11 +11,9 @@ from pydantic import BaseModel, Field
 
 from valuerl.envs.serial import SerialPool
 from valuerl.envs.source import EnvLike
-from valuerl.runs.evaluator import Evaluator
-from valuerl.runs.folder import PathLike
-from valuerl.runs.policy import Policy, load
-from valuerl.runs.scoring import capped, source_for
-from valuerl.runs.storage import replacing
+from valuerl.evaluation.api import capped, source_for
+from valuerl.evaluation.playing import Evaluator
+from valuerl.policy import Policy, load
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Seed, Size, validate
 from valuerl.shipping.cameras import Camera, camera_for
@@ -23,6 +21,8 @@ from valuerl.shipping.charts import charter
 from valuerl.shipping.destination import destination
 from valuerl.shipping.drawing import draw_frame
 from valuerl.shipping.videos import FORMATS, AddFrame
+from valuerl.storage.files import replacing
+from valuerl.storage.folder import PathLike
 
 
 @dataclass(frozen=True)

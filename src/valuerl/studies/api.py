@@ -12,12 +12,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from valuerl.figures import counted
+from valuerl.interrupts import Interrupted, deferred_interrupts
 from valuerl.reports.manifest import Entry, Manifest
 from valuerl.reports.text import listed
-from valuerl.runs.folder import PathLike, RunFolder, locked, slug
-from valuerl.runs.interrupts import Interrupted, deferred_interrupts
 from valuerl.runs.progress import Display, display_for
 from valuerl.settings.schema import Size, validate
+from valuerl.storage.folder import PathLike, RunFolder, locked, slug
 from valuerl.studies.cluster import run_on_ray
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import Job, plan_jobs

@@ -9,7 +9,7 @@ from typing import Any
 
 from valuerl.errors import UsageError
 from valuerl.imports import import_extra
-from valuerl.runs.storage import replacing_folder
+from valuerl.storage.files import replacing_folder
 from valuerl.studies.jobs import Job
 from valuerl.studies.local import ONE_THREAD, Outcome
 from valuerl.studies.work import work

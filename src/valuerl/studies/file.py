@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from valuerl.errors import UsageError, unknown
-from valuerl.runs.folder import PathLike
 from valuerl.settings.schema import Real, Seed, Settings, Share, Size, Whole, validate
+from valuerl.storage.folder import PathLike
 from valuerl.studies.catalog import study_text
 
 MAX_RUNS = 10_000

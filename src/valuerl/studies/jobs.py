@@ -13,9 +13,9 @@ from valuerl.envs.wrappers import StateNoise
 from valuerl.errors import IgnoredSetting, UsageError
 from valuerl.reports.manifest import Disturbance, Entry
 from valuerl.runs.device import wants_gpu
-from valuerl.runs.folder import slug
 from valuerl.runs.plan import Plan, plan_new
 from valuerl.settings.resolve import override, scaled
+from valuerl.storage.folder import slug
 from valuerl.studies.file import Cell, Robustness, Study
 from valuerl.studies.identity import digest, identify
 

@@ -12,8 +12,8 @@ import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from valuerl.envs.processes import end_after, kill_family
+from valuerl.interrupts import Aborted, supervised
 from valuerl.runs.device import check_memory, free_gpu_memory
-from valuerl.runs.interrupts import Aborted, supervised
 from valuerl.runtime import free_memory, start_jax, usable_cores
 from valuerl.studies.jobs import Job
 from valuerl.studies.sharing import Group, Machine

@@ -21,7 +21,7 @@ ENGINES = {"gymnasium.envs.box2d": "Box2D", "gymnasium.envs.mujoco": "mujoco"}
 # Every other file of valuerl's counts as deciding what a run learns and scores.
 NOT_LEARNING = (
     *("cli/", "reports/", "shipping/", "studies/", "__init__", "__main__", "errors"),
-    *("runs/folder", "runs/interrupts", "runs/progress", "runs/storage"),
+    *("interrupts", "runs/progress", "storage/files", "storage/folder"),
 )
 
 

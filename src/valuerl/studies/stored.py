@@ -8,8 +8,8 @@ from valuerl.errors import UsageError
 from valuerl.figures import counted
 from valuerl.reports.manifest import MANIFEST, Entry, Manifest
 from valuerl.reports.text import listed
-from valuerl.runs.folder import LOCK, RunFolder
-from valuerl.runs.storage import PARTIAL, Damaged, new_folder, replacing_folder, set_aside, writing
+from valuerl.storage.files import PARTIAL, Damaged, new_folder, replacing_folder, set_aside, writing
+from valuerl.storage.folder import LOCK, RunFolder
 from valuerl.studies.jobs import Job
 
 EARLIER = "earlier"

@@ -13,13 +13,13 @@ import gymnasium as gym
 
 from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
+from valuerl.evaluation.api import evaluate
+from valuerl.interrupts import deferred_interrupts
+from valuerl.policy import load
 from valuerl.runs.api import resume, train
-from valuerl.runs.folder import RunFolder, locked
-from valuerl.runs.interrupts import deferred_interrupts
-from valuerl.runs.policy import load
 from valuerl.runs.progress import Display
-from valuerl.runs.scoring import evaluate
-from valuerl.runs.storage import Damaged, set_aside, write_json
+from valuerl.storage.files import Damaged, set_aside, write_json
+from valuerl.storage.folder import RunFolder, locked
 from valuerl.studies.jobs import Job
 from valuerl.studies.sources import file_of, source_digest
 from valuerl.studies.stored import is_extended, is_scored

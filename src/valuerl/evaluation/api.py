@@ -15,14 +15,14 @@ from valuerl.envs.trial import shares_state
 from valuerl.envs.wrappers import ActionDisturb, StateNoise
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
+from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
+from valuerl.evaluation.scores import Evaluation
 from valuerl.imports import check_stored_reference
-from valuerl.runs.evaluation import Evaluation
-from valuerl.runs.evaluator import MOST_SLOTS, Evaluator
-from valuerl.runs.folder import PathLike
-from valuerl.runs.policy import Policy, load
+from valuerl.policy import Policy, load
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Real, Seed, Share, Size, Whole, validate
 from valuerl.spaces.described import Spaces
+from valuerl.storage.folder import PathLike
 
 
 class _Options(BaseModel):

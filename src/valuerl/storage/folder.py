@@ -14,9 +14,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from valuerl.errors import UsageError
-from valuerl.runs.storage import FORMAT, check_format, new_folder, read_json, reading, write_json
 from valuerl.settings.resolve import Resolved
 from valuerl.spaces.described import Spaces
+from valuerl.storage.files import FORMAT, check_format, new_folder, read_json, reading, write_json
 
 PathLike = str | os.PathLike[str]
 LOCK = ".lock"

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from valuerl.errors import RunError, UsageError
-from valuerl.runs.interrupts import unwinding_on_sigterm
-from valuerl.runs.migrations import migrated
+from valuerl.interrupts import unwinding_on_sigterm
+from valuerl.storage.migrations import migrated
 
 FORMAT = 2
 PARTIAL = ".partial-"

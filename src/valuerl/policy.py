@@ -11,15 +11,15 @@ from pydantic import TypeAdapter
 from valuerl.agents.models import Architecture, Choice, Mask, Model, create_model
 from valuerl.arrays import Array, Observation
 from valuerl.errors import UsageError
+from valuerl.networks.convolution import has_large_images
 from valuerl.networks.pytree import from_named, to_named
-from valuerl.runs.device import has_large_images
-from valuerl.runs.folder import PathLike, RunFolder
-from valuerl.runs.storage import read_arrays, reading, write_arrays
 from valuerl.runtime import start_jax
 from valuerl.settings.environment import EnvKwargs, Wrappers
 from valuerl.spaces.actions import BoxActions
 from valuerl.spaces.described import MASK_KEY
 from valuerl.spaces.numbers import Misfit
+from valuerl.storage.files import read_arrays, reading, write_arrays
+from valuerl.storage.folder import PathLike, RunFolder
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ import numpy as np
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.replay.ring import Replay, Rows
 from valuerl.replay.samplers import Prioritized
-from valuerl.runs.storage import clear_drafts, read_arrays, reading, write_arrays, writing
 from valuerl.runtime import has_accelerator
+from valuerl.storage.files import clear_drafts, read_arrays, reading, write_arrays, writing
 from valuerl.training.tally import Totals
 from valuerl.training.trainer import Clock, Trainer
 

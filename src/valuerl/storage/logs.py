@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from valuerl.runs.storage import Damaged, writing
+from valuerl.storage.files import Damaged, writing
 
 _EPISODE = "episode return clipped_return length capped q_bias q_bias_steps q_bias_visited"
 COLUMNS = {

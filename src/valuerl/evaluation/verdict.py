@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from valuerl.evaluation.playing import Acting, Evaluator
+from valuerl.evaluation.scores import Evaluation
 from valuerl.figures import mean, number, to_its_precision
-from valuerl.runs.evaluation import Evaluation
-from valuerl.runs.evaluator import Acting, Evaluator
-from valuerl.runs.policy import Policy
+from valuerl.policy import Policy
 from valuerl.seeds import Stream
 
 Returns = Sequence[float]

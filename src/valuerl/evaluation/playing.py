@@ -11,9 +11,9 @@ from valuerl import behaviors
 from valuerl.agents.models import Choice
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.errors import RunError
-from valuerl.runs.evaluation import Evaluation, Played
-from valuerl.runs.policy import Policy
-from valuerl.runs.q_bias import q_errors
+from valuerl.evaluation.q_bias import q_errors
+from valuerl.evaluation.scores import Evaluation, Played
+from valuerl.policy import Policy
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
 
