@@ -13,12 +13,24 @@ from harness import CORES, SPEED_RUN, pinned
 
 from valuerl.runs.plan import plan_new
 from valuerl.runtime import start_jax
+from valuerl.training.trainee import Trainee, collect, learn
 from valuerl.training.trainer import Trainer
+
+
+def lone_trainee(env, settings, stack):
+    plan = plan_new(env, settings)
+    trainer = Trainer(plan.learner, plan.source, 1, stack)
+    return Trainee(trainer, 0, plan.algorithm, plan.source, stack)
+
+
+def one_round(trainee):
+    collect([trainee])
+    trainee.count()
+    learn([trainee])
 
 
 def breakdown(workload):
     """Microseconds a step, after the first quarter of the run."""
-    plan = plan_new(workload.env, SPEED_RUN | workload.settings | dict(workload.ours))
     budget, seconds = workload.settings["steps"], Counter()
 
     def timed(part, call):
@@ -31,13 +43,14 @@ def breakdown(workload):
         return counted
 
     with ExitStack() as stack:
-        t = Trainer(plan.agent, plan.source, stack)
+        t = lone_trainee(workload.env, SPEED_RUN | workload.settings | dict(workload.ours), stack)
         while t.clock.steps < budget / 4:
-            t.round()
-        first, pool, started = t.clock.steps, t.collector._pool, time.perf_counter()
-        pool.step, t._learn = timed("simulating", pool.step), timed("learning", t._learn)
+            one_round(t)
+        first, pool, started = t.clock.steps, t.trainer.collector._pools[0], time.perf_counter()
+        pool.step = timed("simulating", pool.step)
+        t.trainer._learn = timed("learning", t.trainer._learn)
         while t.clock.steps < budget:
-            t.round()
+            one_round(t)
         rest = time.perf_counter() - started - seconds.total()
     parts = seconds["simulating"], seconds["learning"], rest
     return [part / (t.clock.steps - first) * 1e6 for part in parts]

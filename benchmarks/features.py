@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from breakdown import lone_trainee, one_round
 from compare import PAPER_A
 from harness import CORES, our_speed, peer, pinned, timing, valuerl
 
@@ -28,10 +29,10 @@ def best_of(call, number=1, repeat=5):
 def algorithms(_):
     """Paper A's workload, with one thing changed."""
     base = {"preset": "soft-q-paper", "steps": 40_000, "algo": "dqn"}
-    names = "dqn ddqn softq discrete-sac mutual-ddqn munchausen qr-dqn rainbow"
+    names = "dqn ddqn softq discrete-sac mutual-ddqn munchausen qr-dqn rainbow iqn"
     cases = [(LANDER, {"algo": name}) for name in names.split()]
     cases += [
-        ("LunarLanderContinuous-v3", {"algo": "sac"}),
+        *(("LunarLanderContinuous-v3", {"algo": name}) for name in ("sac", "td3", "tqc")),
         (LANDER, {"prioritized": True, "replay_size": 5_000}),
         (LANDER, {"prioritized": True, "steps": 10**6, "stop_score": -1e9, "eval_every": 40_000}),
         ("knapsack:Knapsack-v0", {}),
@@ -83,38 +84,37 @@ def compiled(_):
     os.sched_setaffinity(0, CORES[:1])
     import jax
 
-    from valuerl.runs.plan import plan_new
-    from valuerl.training.cohort import compile_for_rounds
-    from valuerl.training.trainer import Trainer
+    from valuerl.agents.learning import Now
+    from valuerl.training.axis import RunAxis
 
     paper = PAPER_A | {"simulator": "gymnax", "num_envs": 32, "round_steps": 1024}
     for env, settings in (("CartPole-v1", paper), ("Breakout-MinAtar", {"algo": "ddqn"})):
-        plan = plan_new(env, settings | {"warmup_steps": 0})
-        t = Trainer(plan.agent, plan.source, ExitStack())  # On one core it opens nothing.
-        t.round()
-        size = plan.agent.settings.batch_size
-        slots, weights = t.replay.sampler.draw(np.arange(size, dtype=np.uint32), 1.0)
-        batch = jax.jit(t.ring.gather)(t.replay, slots)
+        t = lone_trainee(env, settings | {"warmup_steps": 0}, ExitStack())  # It opens nothing.
+        one_round(t)
+        state, size = t.trainer.state.agent, t.algorithm.settings.batch_size
+        drawn = t.replay.sampler.draw(np.arange(size, dtype=np.uint32), 1.0)
+        batch = jax.jit(t.trainer.learner.batch)(state, t.replay, *drawn)
+        now = Now(0, 1e-4, False, 0.0, 0.0, np.zeros(0, "f4"), None)
 
-        def update(state, batch, agent=plan.agent, weights=weights):
-            return agent.learn(state, batch, weights, np.zeros(0, "f4"), 1e-4, False)[0]
+        def update(state, batch, algorithm=t.algorithm, now=now):
+            return algorithm.update(state, batch, now)[0]
 
         def loop(state, batches, update=update):
             return jax.lax.scan(lambda s, b: (update(s, b), None), state, batches)[0]
 
         many = jax.tree.map(lambda x: jax.numpy.stack([x] * 64), batch)
-        scan, single = (compile_for_rounds("", f) for f in (loop, update))
+        scan, single = (RunAxis().compile(f) for f in (loop, update))
 
         def driver(t=t):
             before = t.clock.updates
-            return best_of(t.round, repeat=1) / (t.clock.updates - before)
+            return best_of(lambda: one_round(t), repeat=1) / (t.clock.updates - before)
 
         def seconds(function, *inputs):
             return best_of(lambda: jax.block_until_ready(function(*inputs)), repeat=2)
 
         # In turns, so that a drift in the machine's speed hits all three alike.
         turns = [
-            (driver(), seconds(scan, t.state, many) / 64, seconds(single, t.state, batch))
+            (driver(), seconds(scan, state, many) / 64, seconds(single, state, batch))
             for _ in range(50)
         ]
         whole, bare, alone = np.median(turns, 0)
@@ -156,27 +156,21 @@ def atari_replay(_):
     """A full replay of a million steps: one round's rows, added again and again."""
     import jax
 
-    from valuerl.runs.plan import plan_new
     from valuerl.storage.checkpoint import Checkpoints
-    from valuerl.training.trainer import Trainer
 
-    plan = plan_new("ALE/Seaquest-v5", {"algo": "ddqn", "steps": 5_000_000})
     with ExitStack() as stack:
-        t = Trainer(plan.agent, plan.source, stack)
-        t.round()
-        t.settle()
+        t = lone_trainee("ALE/Seaquest-v5", {"algo": "ddqn", "steps": 5_000_000}, stack)
+        one_round(t)
         add, rows = jax.jit(t.ring.add, donate_argnums=0), t.ring.blank_rows(250, t.ring.num_envs)
         for _ in range(t.ring.length // 250 + 1):
-            t.replay = add(t.replay, rows)
+            t.trainer.state = t.trainer.state._replace(replay=add(t.replay, rows))
         checkpoints = Checkpoints(Path("checkpoint"))
         filled = psutil.Process().memory_info().rss
-        first = best_of(lambda: checkpoints.save(t, {}, {}, replay=True), 1, 1)
-        t.round()
-        later = best_of(lambda: checkpoints.save(t, {}, {}, replay=True), 1, 1)
+        first = best_of(lambda: checkpoints.save(*t.saved(), t.ring, t.replay), 1, 1)
+        one_round(t)
+        later = best_of(lambda: checkpoints.save(*t.saved(), t.ring, t.replay), 1, 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        f"Replay {plan.replay_bytes / 1e9:.2f} GB. Saving it all {first:.0f} s, then {later:.2f} s"
-    )
+    print(f"Replay {t.ring.nbytes / 1e9:.2f} GB. Saving it all {first:.0f} s, then {later:.2f} s")
     print(f"The process peaks at {peak / 1e9:.2f} GB, from {filled / 1e9:.2f} GB before saving")
 
 

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from valuerl.agents.rules import Rule as Rule
-    from valuerl.agents.rules import Values as Values
+    from valuerl.agents.algorithm import Algorithm as Algorithm
+    from valuerl.agents.rule import Rule as Rule
+    from valuerl.agents.rule import Values as Values
     from valuerl.envs.source import make_env as make_env
     from valuerl.envs.wrappers import ActionDisturb as ActionDisturb
     from valuerl.envs.wrappers import StateNoise as StateNoise
@@ -27,14 +28,15 @@ if TYPE_CHECKING:
 # Imported on first use, so that `valuerl --help` and reports never wait for JAX.
 _HOMES = {
     "ActionDisturb": "envs.wrappers",
+    "Algorithm": "agents.algorithm",
     "Evaluation": "evaluation.scores",
     "Policy": "policy",
-    "Rule": "agents.rules",
+    "Rule": "agents.rule",
     "Run": "runs.api",
     "RunError": "errors",
     "StateNoise": "envs.wrappers",
     "UsageError": "errors",
-    "Values": "agents.rules",
+    "Values": "agents.rule",
     "drop_replay": "runs.api",
     "evaluate": "evaluation.api",
     "export": "shipping.export",

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from jaxtyping import Shaped
+from jaxtyping import Bool, Shaped
 
 # A JAX or a NumPy array. Code that takes `xp = x.__array_namespace__()` runs on both: compiled
 # in training, and with no dispatch cost when a policy answers a single observation.
@@ -10,3 +10,6 @@ Array: TypeAlias = Any
 
 # One array for each leaf of the observation space.
 Observation: TypeAlias = tuple[Shaped[Array, "..."], ...]
+
+# A flag for each choice of each component of the action, or None if all are legal.
+Mask: TypeAlias = Bool[Array, "batch flags"] | None

@@ -2,12 +2,21 @@
 
 import math
 
+import numpy as np
 from jaxtyping import Bool, Float
 
 from valuerl.arrays import Array
 
 # Loses every max and has probability 0 in every softmax. Finite, so that 0 × it is 0, not NaN.
 ILLEGAL = -1e20
+
+
+def linear(
+    start: float, end: float, duration: int, steps: Float[np.ndarray, " n"]
+) -> Float[np.ndarray, " n"]:
+    """From start to end over the duration, and level after it."""
+    done = np.minimum(steps / duration, 1) if duration else np.ones(len(steps))
+    return (start * (1 - done) + end * done).astype(np.float32)
 
 
 def mask_illegal(
@@ -112,12 +121,22 @@ def huber(error: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     return error.__array_namespace__().where(size < 1, error**2 / 2, size - 0.5)
 
 
+def midpoints(count: int) -> Float[np.ndarray, " count"]:
+    """τᵢ = (i + ½) / count"""
+    return (np.arange(count, dtype=np.float32) + 0.5) / count
+
+
+def quantile_huber(
+    quantiles: Float[Array, " n"], tau: Float[Array, " n"], targets: Float[Array, " m"]
+) -> Float[Array, "n m"]:
+    """ρᵢⱼ = |τᵢ − [δᵢⱼ < 0]| huber(δᵢⱼ), with δᵢⱼ = targetⱼ − quantileᵢ"""
+    error, tau = targets[None, :] - quantiles[:, None], tau[:, None]
+    return quantiles.__array_namespace__().where(error < 0, 1 - tau, tau) * huber(error)
+
+
 def quantile_loss(quantiles: Float[Array, " n"], targets: Float[Array, " m"]) -> Float[Array, ""]:
-    """Σᵢ meanⱼ |τᵢ − [δᵢⱼ < 0]| huber(δᵢⱼ), with δᵢⱼ = targetⱼ − quantileᵢ"""
-    xp = quantiles.__array_namespace__()
-    tau = (xp.arange(len(quantiles))[:, None] + 0.5) / len(quantiles)
-    error = targets[None, :] - quantiles[:, None]
-    return (xp.where(error < 0, 1 - tau, tau) * huber(error)).sum() / len(targets)
+    """Σᵢ meanⱼ ρᵢⱼ, for evenly spaced quantiles"""
+    return quantile_huber(quantiles, midpoints(len(quantiles)), targets).sum() / len(targets)
 
 
 def project(

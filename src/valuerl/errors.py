@@ -1,22 +1,16 @@
 """The errors that reach users as one message."""
 
 import re
-from collections.abc import Iterable
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class UsageError(ValueError):
     """Something the user gave can't be used. The command exits with 2."""
-
-
-class IgnoredSetting(UsageError):
-    """A setting that this run has no use for, though another might."""
-
-    name: str
-
-    def naming(self, name: str) -> "IgnoredSetting":
-        self.name = name
-        return self
 
 
 class RunError(RuntimeError):
@@ -45,3 +39,19 @@ def _meant(name: str, candidates: list[str]) -> list[str]:
     swaps = [other for other in candidates if sorted(other) == sorted(name)]
     kin = [x for x in candidates if words(x) <= words(name) or words(name) <= words(x)]
     return slips or swaps or (kin if len(kin) == 1 else [])
+
+
+@contextmanager
+def blaming(failure: str) -> Iterator[None]:
+    """Turn an error in a user's code into one message, with the line of hers that led to it."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        ours = str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib"))
+        frames = traceback.extract_tb(error.__traceback__)
+        hers = [x for x in frames if not x.filename.startswith(("<frozen", *ours))]
+        place = f", at {Path(hers[-1].filename).name}, line {hers[-1].lineno}" if hers else ""
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{failure}{place}: {type(error).__name__}: {reason}") from error

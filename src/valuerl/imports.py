@@ -2,13 +2,15 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from valuerl.errors import UsageError
+from valuerl.errors import UsageError, unknown
 
 
 def import_user_module(name: str) -> ModuleType:
@@ -29,6 +31,57 @@ def import_user_module(name: str) -> ModuleType:
         raise UsageError(
             f"There is no module {name!r} in the working folder or on PYTHONPATH."
         ) from None
+
+
+def reference_of(code: Any) -> str:
+    """As `module:Name`. Angle brackets in the name mark what can't be imported."""
+    if isinstance(code, str):
+        return code
+    return f"{home_of(code)}:{getattr(code, '__qualname__', f'<{type(code).__name__}>')}"
+
+
+def home_of(code: object) -> str:
+    return getattr(code, "__module__", None) or "builtins"
+
+
+def short_name(code: Any) -> str:
+    """What stays the same if the code moves to another module or function."""
+    return reference_of(code).replace(":", ".").rpartition(".")[2]
+
+
+def find_code(given: str | Callable[..., Any], kind: str) -> Any:
+    """The class or function that `module:Name` names."""
+    if not isinstance(given, str):
+        return given
+    module, colon, path = given.partition(":")
+    if not colon:
+        raise UsageError(f"Name the {kind} as my_module:Name, not as {given!r}.")
+    found: Any = import_user_module(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            names = [key for key, x in vars(found).items() if callable(x) and key[0] != "_"]
+            raise unknown(f"{kind} in {module}:", name, names)
+        found = getattr(found, name)
+    if not callable(found):
+        raise UsageError(f"The {kind} {given} must be a class or a function.")
+    return found
+
+
+def find_stored_code(reference: str, run: Path, option: str, kind: type | None = None) -> Any:
+    """A file may name the user's own code, or a subclass of `kind`, but not any function at all."""
+    if "<" in reference:
+        raise UsageError(
+            f"This run's {option} {reference} has no name to import it by. Pass {option}= again."
+        )
+    check_stored_reference(reference, run, option)
+    code = find_code(reference, option.removesuffix("s"))
+    is_of_kind = kind and isinstance(code, type) and issubclass(code, kind)
+    if not is_of_kind and not is_users_module(home_of(code), run):
+        raise UsageError(
+            f"This run names {reference}, which is not a class or a function of your own. If you "
+            f"trust it, name it again: --{option} {reference}"
+        )
+    return code
 
 
 def check_stored_reference(reference: str, run: Path, option: str) -> None:

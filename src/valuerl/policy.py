@@ -1,6 +1,7 @@
 """A trained policy, and its file."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,14 @@ import jax
 import numpy as np
 from pydantic import TypeAdapter
 
-from valuerl.agents.models import Architecture, Choice, Mask, Model, create_model
-from valuerl.arrays import Array, Observation
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.catalog import find_algorithm
+from valuerl.agents.models import Architecture, Choice, Model
+from valuerl.arrays import Array, Mask, Observation
 from valuerl.errors import UsageError
+from valuerl.imports import find_code, find_stored_code, short_name
 from valuerl.networks.convolution import has_large_images
-from valuerl.networks.pytree import from_named, to_named
+from valuerl.networks.pytree import by_name, from_named, misfit, to_named
 from valuerl.runtime import start_jax
 from valuerl.settings.environment import EnvKwargs, Wrappers
 from valuerl.spaces.actions import BoxActions
@@ -36,12 +40,6 @@ class Conditions:
     eval_max_steps: int = 10_000
     wrappers: Wrappers = field(default_factory=list)
     fingerprint: dict[str, str] = field(default_factory=dict)  # Of what `env` was made with.
-
-
-@dataclass(frozen=True)
-class _Facts:
-    architecture: Architecture
-    conditions: Conditions
 
 
 def _q_values(model: Any, observation: Observation, *action: Array) -> Array:
@@ -71,7 +69,8 @@ class Policy:
         self.conditions, self.file = conditions, file
         self.spaces = model.architecture.spaces
         # A small network answers sooner in NumPy than a call into JAX returns.
-        if self.spaces.has_images:
+        self._compiles = self.spaces.has_images or needs_users_code(model.architecture)
+        if self._compiles:
             start_jax(wide=has_large_images(self.spaces))
             self.model, functions = jax.device_put(model), _COMPILED
         else:
@@ -125,7 +124,7 @@ class Policy:
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
     ) -> Choice:
         """The model's choice for a batch that is already checked and split into leaves."""
-        if not self.spaces.has_images:
+        if not self._compiles:
             return self._choose(soft, epsilon, self.model, observation, mask, noise)
         # Evaluation's batch shrinks as its episodes end. Padding it keeps the compilations few.
         size = len(noise)
@@ -136,9 +135,9 @@ class Policy:
         )
 
     def save(self, file: PathLike) -> None:
-        facts = _Facts(self.model.architecture, self.conditions)
-        content = TypeAdapter(_Facts).dump_python(facts, mode="json")
-        write_arrays(Path(file), to_named(self.model), content)
+        parts = {"architecture": self.model.architecture, "conditions": self.conditions}
+        facts = {name: _adapter(type(x)).dump_python(x, mode="json") for name, x in parts.items()}
+        write_arrays(Path(file), to_named(self.model), facts)
 
     def _batch(self, observation: Any) -> tuple[Observation, bool]:
         leaves = self.spaces.leaves
@@ -186,8 +185,29 @@ class Policy:
         return masks
 
 
-def load(path: PathLike) -> Policy:
-    """The policy of a run's folder, or of a policy file. Loading runs no code from either."""
+def needs_users_code(architecture: Architecture) -> bool:
+    return bool(architecture.network) or ":" in architecture.family
+
+
+def load(path: PathLike, *, network: Any = None, algo: Any = None) -> Policy:
+    """The policy of a run's folder, or of a policy file. Loading runs no code from either.
+
+    So give `network` again if it had one, and `algo` if that has a class of model of its own.
+    """
+    return _load(path, network, algo, may_import=False)
+
+
+def opened(policy: Policy | PathLike, network: Any = None, algo: Any = None) -> Policy:
+    """For the commands, which import the code that a file names if it is plainly the user's."""
+    return policy if isinstance(policy, Policy) else _load(policy, network, algo, may_import=True)
+
+
+def stored_conditions(file: Path) -> Conditions:
+    with reading(file):
+        return _adapter(Conditions).validate_python(read_arrays(file)[1]["conditions"])
+
+
+def _load(path: PathLike, network: Any, algo: Any, may_import: bool) -> Policy:
     file = Path(path).expanduser()
     if not file.is_file():
         folder = RunFolder.open(file)
@@ -195,8 +215,34 @@ def load(path: PathLike) -> Policy:
         file = folder.policy_file
         if not file.exists() and not folder.result_file.exists():
             raise UsageError(f"{path} has no policy yet. Continue the run with resume.")
-    arrays, content = read_arrays(file)
+    arrays, facts = read_arrays(file)
+    home = file.parent if RunFolder(file.parent).record_file.exists() else file
+
+    def needed(reference: str, option: str, given: Any) -> Any:
+        if given is None and not may_import:
+            raise UsageError(
+                f"This policy needs its {option}, {reference}, and loading imports nothing that a "
+                f"file names. Give it again: load(..., {option}={short_name(reference)})"
+            )
+        return given or find_stored_code(reference, home, option, Algorithm)
+
     with reading(file):
-        facts = TypeAdapter(_Facts).validate_python(content)
-        model = from_named(create_model(facts.architecture, np.random.default_rng(0)), arrays)
-    return Policy(model, facts.conditions, file)
+        family, encoder = (facts["architecture"].get(name) for name in ("family", "network"))
+        is_own = ":" in family
+    if network and not encoder:
+        raise UsageError(f"{path} was trained without a network of your own.")
+    model_class = find_algorithm(needed(family, "algo", algo) if is_own else family).learns
+    network = encoder and find_code(needed(encoder, "network", network), "network")
+    with reading(file):
+        conditions = _adapter(Conditions).validate_python(facts["conditions"])
+        kind = model_class.architecture_class()
+        architecture = _adapter(kind).validate_python(facts["architecture"])
+    if needs_users_code(architecture):
+        start_jax(wide=has_large_images(architecture.spaces))
+    blank = model_class.create(architecture, np.random.default_rng(0), network)
+    if difference := misfit(arrays, by_name(blank)):
+        raise UsageError(f"{file} doesn't fit this network or algorithm: {difference}.")
+    return Policy(from_named(blank, arrays), conditions, file)
+
+
+_adapter: Any = cache(TypeAdapter)

@@ -1,82 +1,152 @@
 """Models: the weights of an agent, and all that a policy needs to act.
 
-Except for images, every method runs on NumPy arrays as well as on JAX's.
+Except for images and users' encoders, the built-in ones run on NumPy arrays as well as on JAX's.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self, get_type_hints
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from valuerl import behaviors
-from valuerl.arrays import Array, Observation
-from valuerl.equations import entropy, mask_illegal, narrowed, softmax, squashed_gaussian
-from valuerl.networks.heads import Head, duel
-from valuerl.networks.inputs import Inputs, create_scaler, encode
+from valuerl.arrays import Array, Mask, Observation
+from valuerl.equations import entropy, mask_illegal, softmax
+from valuerl.networks.encoder import Encoder, MakeEncoder
+from valuerl.networks.inputs import Inputs, create_scaler, encode, keep_whole, whole_like
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
 from valuerl.networks.scaling import ImageScaler, RewardUnits, Scaler
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.portable import from_text
 
-LOG_STD_RANGE = (-10.0, 2.0)
-Mask = Bool[Array, "batch flags"] | None
+MakeNetwork = Callable[..., Network]  # From a number of outputs, and `Network.create`'s options.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Enough to rebuild a model, with no environment, settings or rule at hand."""
+    """Enough to rebuild a model, with no environment or settings at hand."""
 
-    family: Literal["q", "discrete-sac", "sac"]
+    family: str  # An algorithm that has this class of model.
     spaces: Spaces
     hidden: tuple[int, ...]
-    head: Head
-    critics: int = 1  # A Q agent's members, or an actor-critic's critics.
+    network: str | None = None
+    observation_space: str | None = None  # As text, where a `network` needs it.
+    critics: int = 1
     soft: bool = False
-    epsilon: float = 0.0  # Share of random actions when a model that is not soft samples.
+    learned_alpha: bool = False  # Then α is measured in the rewards' scale.
+    epsilon: float = 0.0  # How much a model that is not soft explores when it samples.
     normalize: bool = False
-    layer_norm: bool = False
-    dueling: bool = False
-    noisy: bool = False
     normalize_images: bool = False
+    layer_norm: bool = False
+    layer_norm_images: bool = False
     scale_rewards: bool = False
     center_rewards: bool = False  # Each critic has one more output, for the steps that are left.
-    learned_alpha: bool = False  # Then α is measured in the rewards' scale.
-    advantage_learning: float = 0.0  # The networks widen the gaps between actions by 1/(1 − this).
+
+    def networks(self, rng: np.random.Generator, encoder: MakeEncoder | None) -> MakeNetwork:
+        def network(outputs: int, **options: Any) -> Network:
+            reads: Any = self.spaces.leaves
+            if encoder and self.observation_space:
+                like = [whole_like(leaf, self.normalize) for leaf in reads]
+                reads = Encoder.create(encoder, from_text(self.observation_space), like, rng)
+            usual = {x: getattr(self, x) for x in ("hidden", "layer_norm", "layer_norm_images")}
+            return Network.create(rng, reads, outputs=outputs, **usual | options)
+
+        return network
 
 
 class Valuation(NamedTuple):
     """Q in the user's units, in two parts, so that a large constant costs no precision."""
 
     centred: Float[Array, "batch ..."]
-    steps_left: Float[Array, " batch"] | None  # Discounted. Each pays the rewards' centre.
+    steps_left: Float[Array, " batch"] | None = None  # Discounted. Each pays the rewards' centre.
+
+
+class Exploration(NamedTuple):
+    epsilon: Float[Array, "batch 1"]  # The chance of a random action. 1 during the warm-up.
+    temperature: Float[Array, "batch 1"] | None
+    noise: Float[Array, "batch n"]  # From the model's `draw_noise`.
+    carried: Any = None  # What the episode's last action left.
+
+    @property
+    def key(self) -> Array:
+        bits = jax.lax.bitcast_convert_type(self.noise, jnp.uint32)
+        return jax.random.key(bits.sum())
+
+
+class Acted(NamedTuple):
+    action: Shaped[Array, "batch ..."]  # An index, or a vector in [−1, 1].
+    entropy: Float[Array, " batch"] = None  # These two are for the log, and may be left out.
+    greedy: Bool[Array, " batch"] = None
+    carried: Any = None
 
 
 class Choice(NamedTuple):
     action: Shaped[Array, "batch ..."]
     q: Float[Array, " batch"]  # Of that action.
-    entropy: Float[Array, " batch"]  # Of the policy that chose it.
+    entropy: Float[Array, " batch"]  # Of the policy that chose it, if that is soft.
 
 
 @pytree
 class Model:
     architecture: Architecture = static()
     scalers: tuple[Scaler | ImageScaler | None, ...]
-    critics: tuple[Network, ...]
-    actor: Network | None
-    log_alpha: Float[Array, ""] | None
     units: RewardUnits | None
+    log_alpha: Float[Array, ""] | None
+    critics: tuple[Network, ...]
+
+    @classmethod
+    def architecture_class(cls) -> type[Architecture]:
+        return get_type_hints(cls)["architecture"]
+
+    @classmethod
+    def create(
+        cls,
+        a: Architecture,
+        rng: np.random.Generator,
+        encoder: MakeEncoder | None = None,
+        alpha: float = 1.0,
+    ) -> Self:
+        return cls(
+            architecture=a,
+            scalers=tuple(
+                create_scaler(x, a.normalize, a.normalize_images) for x in a.spaces.leaves
+            ),
+            units=RewardUnits.create() if a.scale_rewards else None,
+            log_alpha=np.array(np.log(alpha), np.float32) if a.soft else None,
+            **cls.create_networks(a, a.networks(rng, encoder), rng),
+        )
+
+    @classmethod
+    def create_networks(
+        cls, a: Any, network: MakeNetwork, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """The `critics`, and each field that a subclass adds."""
+        raise NotImplementedError(f"{cls.__name__} has no method create_networks")
+
+    def trained(self) -> dict[str, Any]:
+        """The fields that gradients change."""
+        names = {field.name for field in fields(self)} - {"architecture", "scalers", "units"}
+        return {name: getattr(self, name) for name in names}
+
+    def members(self) -> list[Self]:
+        """The models of which evaluation picks one as the policy."""
+        return [self]
 
     def inputs(self, observation: Observation) -> Inputs:
-        return encode(self.architecture.spaces.leaves, self.scalers, observation)
+        prepare = keep_whole if self.architecture.network else encode
+        return prepare(self.architecture.spaces.leaves, self.scalers, observation)
 
     @property
     def scale(self) -> Float[Array, ""] | float:
         """The reward that one unit of a critic's output stands for."""
         return 1.0 if self.units is None else self.units.scale
 
-    def estimate(self, critic: Network, inputs: Inputs, *action: Array) -> Valuation:
-        outputs = critic(inputs, *action)
+    def estimate(self, critic: Network, inputs: Inputs, *extra: Array) -> Valuation:
+        outputs = critic(inputs, *extra)
         if self.units is None:
             return Valuation(outputs, None)
         if not self.architecture.center_rewards:
@@ -89,9 +159,12 @@ class Model:
             return centred
         return centred + (self.units.centre * steps_left).reshape(-1, *[1] * (centred.ndim - 1))
 
-    def member(self, index: int) -> Self:
-        architecture = replace(self.architecture, critics=1)
-        return replace(self, architecture=architecture, critics=(self.critics[index],))
+    def values(self, inputs: Inputs, *action: Array) -> Valuation:
+        """Of each discrete action, or of the given one."""
+        raise NotImplementedError(f"{type(self).__name__} has no method values")
+
+    def q_values(self, inputs: Inputs, *action: Array) -> Float[Array, "batch ..."]:
+        return self.uncentred(self.values(inputs, *action))
 
     @property
     def alpha(self) -> Float[Array, ""]:
@@ -100,33 +173,28 @@ class Model:
         return alpha * self.scale if self.architecture.learned_alpha else alpha
 
     def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, "batch ..."]:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no method best_action")
 
     def choose(
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
     ) -> Choice:
-        """Act by the soft policy, or else ε-greedily. `noise` comes from `draw_noise`."""
-        raise NotImplementedError
+        """Act by the soft policy, or else greedily but for `epsilon`."""
+        raise NotImplementedError(f"{type(self).__name__} has no method choose")
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no method draw_noise")
 
 
+@pytree
 class DiscreteModel(Model):
-    def values(self, inputs: Inputs) -> Valuation:
-        raise NotImplementedError
-
-    def q_values(self, inputs: Inputs) -> Float[Array, "batch actions"]:
-        return self.uncentred(self.values(inputs))
-
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
         """What the greedy policy maximises."""
-        raise NotImplementedError
+        return self.values(inputs).centred
 
-    def soft_policy(
-        self, preferences: Float[Array, "batch actions"]
-    ) -> Float[Array, "batch actions"]:
-        raise NotImplementedError
+    @property
+    def temperature(self) -> Float[Array, ""] | float:
+        """The soft policy is softmax(preferences / this)."""
+        return self.alpha
 
     def legal(self, mask: Mask) -> Bool[Array, "batch actions"] | None:
         return self.architecture.spaces.actions.legal(mask)  # type: ignore[union-attr]
@@ -134,132 +202,57 @@ class DiscreteModel(Model):
     def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, " batch"]:
         return mask_illegal(self.preferences(self.inputs(observation)), self.legal(mask)).argmax(-1)
 
+    def explore(
+        self, preferences: Float[Array, "batch actions"], mask: Mask, how: Exploration
+    ) -> Acted:
+        """By a softmax, or greedily if there is no temperature, and at random with chance ε."""
+        legal = self.legal(mask)
+        preferences = mask_illegal(preferences, legal)
+        greedy = how.temperature is None
+        p = behaviors.greedy(preferences) if greedy else softmax(preferences / how.temperature)
+        p = behaviors.with_random_actions(p, how.epsilon, legal)
+        action = behaviors.draw(p, how.noise)
+        return Acted(action, entropy(p), action == preferences.argmax(-1))
+
     def choose(
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
     ) -> Choice:
-        inputs, legal = self.inputs(observation), self.legal(mask)
+        inputs = self.inputs(observation)
         values = self.values(inputs)
-        preferences = values.centred if self.actor is None else self.preferences(inputs)
-        preferences = mask_illegal(preferences, legal)
+        by_value = type(self).preferences is DiscreteModel.preferences  # Spares a second pass.
+        preferences = values.centred if by_value else self.preferences(inputs)
         if soft or epsilon:
-            p = self.soft_policy(preferences) if soft else behaviors.greedy(preferences)
-            action = behaviors.draw(behaviors.with_random_actions(p, epsilon, legal), noise)
+            how = Exploration(epsilon, self.temperature if soft else None, noise)
+            acted = self.explore(preferences, mask, how)
         else:
-            action = preferences.argmax(-1)
-        q = self.uncentred(values)
-        return Choice(action, q[np.arange(len(q)), action], entropy(p) if soft else noise[:, 0] * 0)
+            acted = Acted(mask_illegal(preferences, self.legal(mask)).argmax(-1))
+        q = self.uncentred(values)[np.arange(len(noise)), acted.action]
+        return Choice(acted.action, q, acted.entropy if soft else noise[:, 0] * 0)
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch 1"]:
         return rng.random((*batch, 1), np.float32)
 
 
 @pytree
-class QModel(DiscreteModel):
-    def outputs(self, critic: Network, inputs: Inputs) -> Valuation:
-        """With `centred` as [batch, actions, atoms]."""
-        flat, steps_left = self.estimate(critic, inputs)
-        outputs = flat.reshape(flat.shape[0], -1, self.architecture.head.atoms)
-        return Valuation(duel(outputs) if self.architecture.dueling else outputs, steps_left)
+class BoxModel(Model):
+    """Its critics read an action in [−1, 1] beside the observation."""
 
-    def values(self, inputs: Inputs) -> Valuation:
-        each = [self.outputs(critic, inputs) for critic in self.critics]
-        first, *others = (self.architecture.head.mean(one.centred) for one in each)
-        q = sum(others, first) / len(each) if others else first
-        return Valuation(narrowed(q, self.architecture.advantage_learning), each[0].steps_left)
-
-    def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
-        return self.values(inputs).centred
-
-    def soft_policy(
-        self, preferences: Float[Array, "batch actions"]
-    ) -> Float[Array, "batch actions"]:
-        return softmax(preferences / self.alpha)
-
-
-def lowest(values: list[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:
-    return values[0].__array_namespace__().stack(values).min(0)
-
-
-@pytree
-class DiscreteActorCritic(DiscreteModel):
     actor: Network
-
-    def values(self, inputs: Inputs) -> Valuation:
-        return Valuation(lowest([self.estimate(c, inputs).centred for c in self.critics]), None)
-
-    def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
-        return self.actor(inputs)
-
-    def soft_policy(
-        self, preferences: Float[Array, "batch actions"]
-    ) -> Float[Array, "batch actions"]:
-        return softmax(preferences)
-
-
-@pytree
-class GaussianActorCritic(Model):
-    actor: Network
-
-    def q_values(
-        self, inputs: Inputs, action: Float[Array, "batch size"]
-    ) -> Float[Array, " batch"]:
-        return self.uncentred(self.values(inputs, action))
-
-    def values(self, inputs: Inputs, action: Float[Array, "batch size"]) -> Valuation:
-        each = [self.judged_by(critic, inputs, action) for critic in self.critics]
-        return Valuation(lowest([one.centred for one in each]), each[0].steps_left)
 
     def judged_by(self, critic: Network, inputs: Inputs, action: Array) -> Valuation:
         column, steps_left = self.estimate(critic, inputs, action)
         return Valuation(column[:, 0], steps_left)
 
-    def sample(
-        self, inputs: Inputs, noise: Float[Array, "batch size"]
-    ) -> tuple[Float[Array, "batch size"], Float[Array, " batch"]]:
-        """An action in [−1, 1], and its log-density."""
-        outputs, size = self.actor(inputs), noise.shape[-1]
-        return squashed_gaussian(outputs[:, :size], outputs[:, size:].clip(*LOG_STD_RANGE), noise)
+    def values(self, inputs: Inputs, *action: Array) -> Valuation:
+        each = [self.judged_by(critic, inputs, *action) for critic in self.critics]
+        return Valuation(self.combined([one.centred for one in each]), each[0].steps_left)
 
-    def best_action(self, observation: Observation, mask: Mask) -> Float[Array, "batch size"]:
-        mean = self.mean(self.inputs(observation))
-        return mean.__array_namespace__().tanh(mean)
-
-    def mean(self, inputs: Inputs) -> Float[Array, "batch size"]:
-        """Of the Gaussian, before it is squashed."""
-        outputs = self.actor(inputs)
-        return outputs[:, : outputs.shape[1] // 2]
-
-    def choose(
-        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
-    ) -> Choice:
-        if not soft:  # Q values the sampling policy, and says nothing of the greedy one's return.
-            return Choice(
-                self.best_action(observation, mask), noise[:, 0] * np.nan, noise[:, 0] * 0
-            )
-        inputs = self.inputs(observation)
-        action, log_density = self.sample(inputs, noise)
-        return Choice(action, self.q_values(inputs, action), -log_density)
+    def combined(self, values: list[Float[Array, " batch"]]) -> Float[Array, " batch"]:
+        return lowest(values)
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch size"]:
         return rng.standard_normal((*batch, self.architecture.spaces.actions.size), np.float32)
 
 
-def create_model(architecture: Architecture, rng: np.random.Generator, alpha: float = 1) -> Model:
-    a, actions = architecture, architecture.spaces.actions.size
-
-    def network(outputs: int, extra_inputs: int = 0) -> Network:
-        options = {"layer_norm": a.layer_norm, "noisy": a.noisy}
-        leaves = a.spaces.leaves
-        return Network.create(rng, leaves, a.hidden, outputs, extra_inputs=extra_inputs, **options)
-
-    scalers = tuple(create_scaler(x, a.normalize, a.normalize_images) for x in a.spaces.leaves)
-    log_alpha = np.array(np.log(alpha), np.float32) if a.soft else None
-    units = RewardUnits.create() if a.scale_rewards else None
-    if a.family == "sac":
-        critics = tuple(network(1 + a.center_rewards, actions) for _ in range(a.critics))
-        return GaussianActorCritic(a, scalers, critics, network(2 * actions), log_alpha, units)
-    outputs = (actions + a.dueling) * a.head.atoms + a.center_rewards
-    critics = tuple(network(outputs) for _ in range(a.critics))
-    if a.family == "discrete-sac":
-        return DiscreteActorCritic(a, scalers, critics, network(actions), log_alpha, units)
-    return QModel(a, scalers, critics, None, log_alpha, units)
+def lowest(values: list[Float[Array, "*shape"]]) -> Float[Array, "*shape"]:
+    return values[0].__array_namespace__().stack(values).min(0)

@@ -1,57 +1,40 @@
-"""Rules: what tells one Q-learning algorithm from another."""
+"""The built-in rules, and the names for combinations of their parts."""
 
-from abc import abstractmethod
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import ClassVar
 
-from jaxtyping import Bool, Float
-from pydantic import BaseModel, ConfigDict, Field
+from jaxtyping import Float
 
+from valuerl.agents.algorithm import Condition
+from valuerl.agents.rule import Rule, Values
 from valuerl.arrays import Array
 from valuerl.equations import double_value, kl_divergence, soft_value
-from valuerl.errors import UsageError, unknown
-from valuerl.imports import import_user_module
-
-
-class Values(NamedTuple):
-    """The Q-values of one state. Illegal actions hold −1e20, so max and softmax ignore them."""
-
-    online: Float[Array, " actions"]  # From the network that is learning.
-    target: Float[Array, " actions"]  # From its target network.
-    peers: Float[Array, "members-1 actions"]  # From the other members' online networks.
-    targets: Float[Array, "members actions"]  # From every member's target network.
-    legal: Bool[Array, " actions"]
-
-
-class Rule(BaseModel):
-    """Subclass this to write a variant. Its fields become settings."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @abstractmethod
-    def value(self, q: Values) -> Float[Array, ""]:
-        """V(s′), in the target r + d · V(s′). No gradient flows through it."""
-
-    def extra_loss(self, q: Values, action: Array) -> Float[Array, ""] | float:
-        """Added to the TD loss of the state s. Gradients flow through `q.online` alone."""
-        return 0.0
-
-    def entropy_weight(self) -> float | None:
-        """α, if the values are those of the soft policy softmax(Q/α)."""
-        return None
+from valuerl.settings.recipes import Recipe
+from valuerl.settings.schema import Positive, Real, Size, Weight, setting
 
 
 class DQN(Rule):
+    values_the_best: ClassVar = True
+
     def value(self, q: Values) -> Float[Array, ""]:
         return q.target.max()
 
 
 class DoubleDQN(Rule):
+    values_the_best: ClassVar = True
+
     def value(self, q: Values) -> Float[Array, ""]:
         return double_value(q.online, q.target)
 
 
 class SoftQ(Rule):
-    alpha: float = Field(0.2, gt=0)
+    alpha: Real = setting(0.2, "The entropy weight α.", ge=1e-12)
+
+    defaults: ClassVar = {"behavior": "boltzmann"}
+
+    def implied(self, chosen: Collection[str]) -> Recipe:
+        final = self.temperature_final if "temperature_final" in chosen else self.alpha
+        return super().implied(chosen) | {"temperature_start": final, "temperature_final": final}
 
     def value(self, q: Values) -> Float[Array, ""]:
         return soft_value(q.target, self.alpha)
@@ -61,10 +44,14 @@ class SoftQ(Rule):
 
 
 class MutualDDQN(Rule):
-    members: int = Field(2, ge=2)
-    mean_td: bool = True
-    kl_weight: float = Field(1.0, ge=0)
-    kl_temperature: float = Field(1.0, gt=0)
+    members: Size = setting(2, "Networks that learn together.", ge=2, le=32)
+    mean_td: bool = setting(True, "Bootstrap from the mean of the members' targets.")
+    kl_weight: Weight = setting(1.0, "Weight of the KL to the other members; 0 for none.")
+    kl_temperature: Positive = setting(1.0, "Temperature of the softmax in the KL.")
+
+    def conditions(self) -> Iterator[Condition]:
+        yield from super().conditions()
+        yield "kl_temperature", self.kl_weight > 0, "with a kl_weight above 0"
 
     def value(self, q: Values) -> Float[Array, ""]:
         return double_value(q.online, q.targets.mean(0) if self.mean_td else q.target)
@@ -76,29 +63,21 @@ class MutualDDQN(Rule):
         return self.kl_weight * kl.mean()
 
 
-RULES: dict[str, type[Rule]] = {
-    "dqn": DQN,
-    "ddqn": DoubleDQN,
-    "softq": SoftQ,
-    "mutual-ddqn": MutualDDQN,
-}
+class Rainbow(DoubleDQN):
+    defaults: ClassVar = {
+        "dueling": True,
+        "n_step": 3,
+        "prioritized": True,
+        "noisy": True,
+        "distribution": "categorical",
+        "epsilon_final": 0.0,
+        "exploration_steps": 0,
+    }
 
 
-def import_rule(reference: str) -> type[Rule]:
-    """The rule that `my_module:MyRule` names."""
-    module, _, name = reference.partition(":")
-    members = vars(import_user_module(module))
-    rules = {key: value for key, value in members.items() if is_rule(value)}
-    if name in rules:
-        return rules[name]
-    if name in members:
-        raise UsageError(f"{reference} must subclass valuerl.Rule and define `value`.")
-    raise unknown(f"rule in {module}:", name, rules)
+class QuantileDQN(DQN):
+    defaults: ClassVar = {"distribution": "quantile", "atoms": 32}
 
 
-def is_rule(candidate: object) -> bool:
-    return (
-        isinstance(candidate, type)
-        and issubclass(candidate, Rule)
-        and not candidate.__abstractmethods__
-    )
+class Munchausen(SoftQ):
+    defaults: ClassVar = {"munchausen": 0.9, "alpha": 0.03}

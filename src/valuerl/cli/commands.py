@@ -31,8 +31,8 @@ def train(a: Namespace) -> Output:
 
 
 def resume(a: Namespace) -> Output:
-    wrappers = parse_wrappers(a.wrappers)
-    return _finished(valuerl.resume(a.target, a.steps, env=a.env, algo=a.algo, wrappers=wrappers))
+    again, wrappers = _given(a, "env algo network optimizer"), parse_wrappers(a.wrappers)
+    return _finished(valuerl.resume(a.target, a.steps, wrappers=wrappers, **again))
 
 
 def evaluate(a: Namespace) -> Output:
@@ -40,7 +40,7 @@ def evaluate(a: Namespace) -> Output:
 
     options = _given(a, "episodes seed state_noise noise_indices action_disturb max_steps")
     kwargs, options["wrappers"] = parse_env_kwargs(a.env_kwargs), parse_wrappers(a.wrappers)
-    result = valuerl.evaluate(a.target, a.env, env_kwargs=kwargs, **options).to_dict()
+    result = valuerl.evaluate(_policy(a), a.env, env_kwargs=kwargs, **options).to_dict()
     _say(*describe_scores(result))
     return result
 
@@ -67,7 +67,7 @@ def report(a: Namespace) -> Output:
 
 def watch(a: Namespace) -> Output:
     options = _given(a, "env episodes seed max_steps")
-    recording = valuerl.watch(a.target, a.out, wrappers=parse_wrappers(a.wrappers), **options)
+    recording = valuerl.watch(_policy(a), a.out, wrappers=parse_wrappers(a.wrappers), **options)
     scores = ", ".join(f"{score:,.5g}" for score in recording.returns)
     _say(f"Wrote {_shown(recording.path)}: {recording.frames:,} frames, scoring {scores}")
     if not recording.complete:
@@ -76,7 +76,7 @@ def watch(a: Namespace) -> Output:
 
 
 def export(a: Namespace) -> Output:
-    path = valuerl.export(a.target, a.out)
+    path = valuerl.export(_policy(a), a.out)
     _say(f"Wrote {_shown(path)}. It agrees with the policy under ONNX Runtime.")
     return {"model": str(path)}
 
@@ -97,6 +97,13 @@ COMMANDS: dict[str, Callable[[Namespace], Output]] = {
     "export": export,
     "drop-replay": drop_replay,
 }
+
+
+def _policy(a: Namespace) -> Any:
+    """The target as it is, unless the user names code for it."""
+    from valuerl.policy import opened
+
+    return opened(a.target, a.network, a.algo) if a.network or a.algo else a.target
 
 
 def _given(arguments: Namespace, names: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # TOML is UTF-8 in any locale. Standard error already escapes what it can't encode.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        parser, commands = build_parser()
+        parser, commands = build_parser(sys.argv[1:] if argv is None else argv)
         arguments, others = parser.parse_known_args(argv)
         if arguments.command is None:
             if others:

@@ -5,8 +5,9 @@ import ast
 import json
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from valuerl.errors import UsageError, unknown
@@ -73,27 +74,45 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, not negated if value is None else value)
 
 
-def add_settings(parser: Parser, common: Any) -> None:
+def add_settings(parser: Parser, common: Any, words: Sequence[str]) -> None:
+    """The algorithms' own settings need JAX, so help waits for them only if one is named."""
     groups = {"Common": common}
     for name, field in Settings.model_fields.items():
-        title, flag = str(field.title), "--" + name.replace("_", "-")
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        flags, options = [flag], {"metavar": _metavar(name, field.annotation)}
-        text = str(field.description).replace("%", "%%")
-        if field.annotation is bool:
-            flags.append(f"--no-{flag[2:]}")
-            options |= {"action": Switch, "nargs": "?"}
-        elif name in _WORDS:
-            options |= {"nargs": "+", "action": "extend"}
-        elif name == "algo":
-            text = f"auto (the default), {', '.join(ALGORITHMS)}, or my_module:MyRule."
-        groups[title].add_argument(*flags, dest=name, help=text, **options)
+        if field.title not in groups:
+            groups[str(field.title)] = parser.add_argument_group(field.title)
+        _add_setting(groups[str(field.title)], name, field)
+    pieces = [piece for word in words for piece in word.split("=", 1)]
+    algo = dict(pairwise(pieces)).get("--algo", "auto")
+    wants_help = not {"-h", "--help"}.isdisjoint(words)
+    if words[:1] != ["train"] or (wants_help and algo == "auto"):
+        return
+    from valuerl.agents import catalog
+
+    fields = catalog.find_algorithm(algo).model_fields if wants_help else catalog.built_in_fields()
+    own = parser.add_argument_group(algo.replace("%", "%%"))
+    for name, field in fields.items():
+        _add_setting(own, name, field)
+    parser.set_defaults(own_settings=list(fields))
+
+
+def _add_setting(group: Any, name: str, field: Any) -> None:
+    flag = "--" + name.replace("_", "-")
+    flags, options = [flag], {"metavar": _metavar(name, field.annotation)}
+    text = (field.description or "").replace("%", "%%")
+    if field.annotation is bool:
+        flags.append(f"--no-{flag[2:]}")
+        options |= {"action": Switch, "nargs": "?"}
+    elif name in _WORDS:
+        options |= {"nargs": "+", "action": "extend"}
+    elif name == "algo":
+        text = f"auto (the default), {', '.join(ALGORITHMS)}, or my_module:MyAlgorithm."
+    group.add_argument(*flags, dest=name, help=text, **options)
 
 
 def given_settings(arguments: argparse.Namespace, others: list[str]) -> dict[str, Any]:
-    """The settings given. `others` are the options that only a custom rule can know."""
+    """The settings given. `others` are the options that only a user's algorithm can know."""
     given = {name: getattr(arguments, name) for name in Settings.model_fields}
+    given |= {name: _structured(getattr(arguments, name)) for name in arguments.own_settings}
     given["hidden"] = given["hidden"] and " ".join(given["hidden"])
     given["env_kwargs"] = parse_env_kwargs(given["env_kwargs"])
     given["wrappers"] = parse_wrappers(given["wrappers"])
@@ -107,7 +126,7 @@ def given_settings(arguments: argparse.Namespace, others: list[str]) -> dict[str
         if name == "env_kwargs":
             given[name] = parse_env_kwargs([value])
         else:
-            given[name] = _json_or_text(value) if value.startswith(("[", "{")) else value
+            given[name] = _structured(value)
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -147,6 +166,10 @@ def parse_wrappers(words: list[str] | None) -> list[Any] | None:
     return wrappers
 
 
+def _structured(value: Any) -> Any:
+    return _json_or_text(value) if isinstance(value, str) and value[:1] in "[{" else value
+
+
 def _json_or_text(text: str) -> Any:
     # Python's spellings count too: the text "False" would be true.
     for parse in (json.loads, ast.literal_eval, _toml_table):
@@ -160,9 +183,11 @@ def _toml_table(text: str) -> Any:
 
 
 def _metavar(name: str, annotation: Any) -> Any:
-    named = {"algo": "NAME", "env_kwargs": "KEY=VALUE", "hidden": "WIDTH", "alpha": "X|auto"}
-    named["wrappers"] = "MODULE:NAME|KEY=VALUE"
+    named = {"algo": "NAME", "env_kwargs": "KEY=VALUE", "hidden": "WIDTH"}
+    named |= {"wrappers": "MODULE:NAME|KEY=VALUE", "network": "MODULE:NAME", "optimizer": "NAME"}
     kinds = [annotation, *get_args(annotation)]
     choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
     number = "N" if annotation is int or name == "target_period" else "X"
+    if choices and get_origin(annotation) is not Literal and type(None) not in kinds:
+        choices.insert(0, number)
     return named.get(name) or "|".join(choices) or ("BOOL" if annotation is bool else number)

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 import valuerl
@@ -17,7 +18,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def build_parser() -> tuple[Parser, dict[str, Parser]]:
+def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     parser = Parser(prog="valuerl", description=valuerl.__doc__)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -36,10 +37,16 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     common.add_argument(
         "--out", metavar="DIR", help="The run's folder. Default: a new one in runs/."
     )
-    add_settings(train, common)
+    add_settings(train, common, list(words))
+    train.epilog = "For an algorithm's own settings: valuerl train --algo NAME --help"
 
     def add_wrappers(sub: Parser, text: str = "The wrappers, in place of the run's own.") -> None:
         sub.add_argument("--wrappers", nargs="+", action="extend", metavar="MODULE:NAME", help=text)
+
+    def add_code(sub: Parser, names: str = "algo network") -> None:
+        for name in names.split():
+            text = f"The run's own {name}, if it lies in a module elsewhere."
+            sub.add_argument(f"--{name}", metavar="MODULE:NAME", help=text)
 
     run = "RUN", "A run's folder."
     resume = command("resume", "Continue a run, or make it longer.", *run)
@@ -47,7 +54,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
         "--steps", metavar="TOTAL", help="A new budget. Schedules stay as they were."
     )
     resume.add_argument("--env", help="The run's environment, if it lies in a module elsewhere.")
-    resume.add_argument("--algo", help="The run's rule, if it lies in a module elsewhere.")
+    add_code(resume, "algo network optimizer")
     add_wrappers(resume, "The run's wrappers, if they lie in a module elsewhere.")
 
     evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *run)
@@ -56,6 +63,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     evaluate.add_argument("--env", help=AGAIN_HELP)
     evaluate.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
     add_wrappers(evaluate)
+    add_code(evaluate)
     evaluate.add_argument("--state-noise", metavar="S", help="Scale observations by 1 + U(−S, S).")
     evaluate.add_argument(
         "--noise-indices", nargs="+", metavar="I", help="The noisy components. Default: all."
@@ -87,11 +95,13 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     watch.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
     watch.add_argument("--env", help=AGAIN_HELP)
     add_wrappers(watch)
+    add_code(watch)
 
     export = command("export", "Write the policy as an ONNX model, and check it.", *run)
     export.add_argument(
         "--out", metavar="FILE", default="policy.onnx", help="Default: %(default)s."
     )
+    add_code(export)
 
     command("drop-replay", "Free the disk that a finished run's replay takes.", *run)
     return parser, subparsers.choices

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from valuerl.envs.base import unshared
-from valuerl.errors import UsageError, unknown
-from valuerl.imports import check_stored_reference, import_user_module, is_users_module
+from valuerl.errors import UsageError
+from valuerl.imports import find_code, find_stored_code, home_of, import_user_module
 from valuerl.settings.environment import Wrapping, wrappings
 from valuerl.settings.schema import Settings, validate
 
@@ -18,10 +18,12 @@ from valuerl.settings.schema import Settings, validate
 def found_wrappers(given: Any) -> list[Wrapping]:
     """The wrappers as classes and functions, with keywords that they take."""
     validate(Settings, {"wrappers": given})
-    found = [Wrapping(_find(wrapper), kwargs) for wrapper, kwargs in wrappings(given)]
+    found = [
+        Wrapping(find_code(wrapper, "wrapper"), kwargs) for wrapper, kwargs in wrappings(given)
+    ]
     for wrapping in found:
         try:
-            inspect.signature(_find(wrapping.wrapper)).bind(None, **wrapping.kwargs)
+            inspect.signature(find_code(wrapping.wrapper, "wrapper")).bind(None, **wrapping.kwargs)
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"The wrapper {wrapping.reference} can't be called with an environment and the "
@@ -31,23 +33,10 @@ def found_wrappers(given: Any) -> list[Wrapping]:
 
 
 def check_stored_wrappers(stored: Sequence[Any], run: Path, env: object) -> None:
-    """A file may name a wrapper class or the user's own function, but not any function at all."""
     if stored and isinstance(env, str) and ":" in env:
         import_user_module(env.rpartition(":")[0])  # It is trusted, and may bring the wrappers.
     for wrapping in wrappings(stored):
-        reference = wrapping.reference
-        if "<" in reference:
-            raise UsageError(
-                f"This run's wrapper {reference} has no name to import it by. Pass wrappers= again."
-            )
-        check_stored_reference(reference, run, "wrappers")
-        wrapper = _find(reference)
-        is_class = isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)
-        if not is_class and not is_users_module(_home(wrapper), run):
-            raise UsageError(
-                f"This run names the wrapper {reference}, which is neither a gymnasium.Wrapper nor "
-                f"a function of your own. If you trust it, name it again: --wrappers {reference}"
-            )
+        find_stored_code(wrapping.reference, run, "wrappers", gym.Wrapper)
 
 
 def wrapped(make: Callable[..., gym.Env], wrappers: Sequence[Wrapping], **kwargs: Any) -> gym.Env:
@@ -61,11 +50,11 @@ def wrapped(make: Callable[..., gym.Env], wrappers: Sequence[Wrapping], **kwargs
 
 
 def _wrap(env: gym.Env, wrapping: Wrapping) -> gym.Env:
-    wrapper = _find(wrapping.wrapper)
+    wrapper = find_code(wrapping.wrapper, "wrapper")
     try:
         outer = wrapper(env, **unshared(wrapping.kwargs))
     except (AssertionError, TypeError, ValueError, LookupError) as error:
-        if not _home(wrapper).startswith("gymnasium."):
+        if not home_of(wrapper).startswith("gymnasium."):
             raise  # A user's own wrapper keeps its traceback.
         raise UsageError(f"The wrapper {wrapping.reference} refuses this: {error!r}") from None
     if not isinstance(outer, gym.Env):
@@ -74,22 +63,3 @@ def _wrap(env: gym.Env, wrapping: Wrapping) -> gym.Env:
             f"{type(outer).__name__}."
         )
     return outer
-
-
-def _home(wrapper: object) -> str:
-    return getattr(wrapper, "__module__", None) or "builtins"
-
-
-def _find(wrapper: str | Callable[..., Any]) -> Callable[..., Any]:
-    if not isinstance(wrapper, str):
-        return wrapper
-    module, _, path = wrapper.partition(":")
-    found: Any = import_user_module(module)
-    for name in path.split("."):
-        if not hasattr(found, name):
-            names = [key for key, x in vars(found).items() if callable(x) and key[0] != "_"]
-            raise unknown(f"wrapper in {module}:", name, names)
-        found = getattr(found, name)
-    if not callable(found):
-        raise UsageError(f"The wrapper {wrapper} must be a class or a function.")
-    return found

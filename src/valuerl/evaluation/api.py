@@ -18,7 +18,7 @@ from valuerl.errors import UsageError
 from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
 from valuerl.evaluation.scores import Evaluation
 from valuerl.imports import check_stored_reference
-from valuerl.policy import Policy, load
+from valuerl.policy import Policy, opened
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Real, Seed, Share, Size, Whole, validate
 from valuerl.spaces.described import Spaces
@@ -55,7 +55,7 @@ def evaluate(
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options = validate(_Options, given)
-    policy = policy if isinstance(policy, Policy) else load(policy)
+    policy = opened(policy)
     source = source_for(policy, env, env_kwargs, wrappers)
     policy = capped(policy, source, options.max_steps)
     protocol = source.protocol

@@ -87,10 +87,9 @@ class Evaluator:
 
     def best_member(self, policy: Policy, episodes: int, seed: int) -> tuple[int, Policy]:
         """The member with the highest return, on episodes that score nothing else."""
-        model, members = policy.model, policy.model.architecture.critics
-        if model.actor is not None or members == 1:
+        if len(members := policy.model.members()) == 1:
             return 0, policy
-        singles = [Policy(model.member(index), policy.conditions) for index in range(members)]
+        singles = [Policy(member, policy.conditions) for member in members]
         scores = [
             sum(e.score for e in self.play(single, episodes, seed, Stream.SELECTION))
             for single in singles

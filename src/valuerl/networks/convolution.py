@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Float
 
 from valuerl.arrays import Array
-from valuerl.networks.layers import initial_weights
+from valuerl.networks.layers import LayerNorm, initial_weights
 from valuerl.networks.products import in_memory, product
 from valuerl.networks.pytree import pytree, static
 from valuerl.runtime import has_accelerator
@@ -31,12 +31,16 @@ class Convolution:
     kernel: Array
     bias: Array
     stride: int = static()
+    norm: Any = None
 
     def __call__(self, x: Images) -> Maps:
         small = isinstance(x.size, int) and x.size <= MOST_FOR_PATCHES  # An export's is symbolic.
         on_cpu: Any = _convolve_by_patches if small else _convolve_on_cpu
         convolve = _convolve_natively if has_accelerator() else on_cpu
-        return convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
+        maps = convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
+        if self.norm is None:
+            return maps
+        return self.norm(maps.reshape(-1, len(self.bias))).reshape(maps.shape)
 
 
 def has_large_images(spaces: Spaces) -> bool:
@@ -45,14 +49,15 @@ def has_large_images(spaces: Spaces) -> bool:
 
 
 def create_stack(
-    rng: np.random.Generator, height: int, width: int, channels: int
+    rng: np.random.Generator, height: int, width: int, channels: int, layer_norm: bool = False
 ) -> tuple[tuple[Any, ...], int]:
     """The Nature CNN's layers, or MinAtar's for small images, and their number of outputs."""
     stack = []
     for size, stride, filters in NATURE if min(height, width) >= SMALLEST_FOR_NATURE else MINATAR:
         fan_in = size * size * channels
         kernel = initial_weights(rng, fan_in, size, size, channels, filters)
-        stack.append(Convolution(kernel, initial_weights(rng, fan_in, filters), stride))
+        norm = LayerNorm.create(filters) if layer_norm else None
+        stack.append(Convolution(kernel, initial_weights(rng, fan_in, filters), stride, norm))
         height, width = (height - size) // stride + 1, (width - size) // stride + 1
         channels = filters
     return tuple(stack), height * width * channels

@@ -13,6 +13,7 @@ from valuerl.spaces.observations import Leaf
 class Inputs(NamedTuple):
     vectors: tuple[Array, ...]  # Each [batch, width].
     images: tuple[Array, ...]  # Each [batch, height, width, channels].
+    whole: Observation = ()  # In place of those, for a user's encoder.
 
 
 def _as_vector(leaf: Leaf, batch: Array) -> Float[Array, "batch width"]:
@@ -59,6 +60,23 @@ def encode(leaves: tuple[Leaf, ...], scalers: tuple[Any, ...], observation: Obse
         x = _ENCODERS[leaf.kind](leaf, batch)
         (images if leaf.kind == "image" else vectors).append(x if scaler is None else scaler(x))
     return Inputs(tuple(vectors), tuple(images))
+
+
+def keep_whole(
+    leaves: tuple[Leaf, ...], scalers: tuple[Any, ...], observation: Observation
+) -> Inputs:
+    """Each leaf in its own shape, and with its own values unless it is to be standardised."""
+    arrays = (
+        batch if scaler is None else scaler(_as_vector(leaf, batch)).reshape(-1, *leaf.shape)
+        for leaf, scaler, batch in zip(leaves, scalers, observation, strict=True)
+    )
+    return Inputs((), (), tuple(arrays))
+
+
+def whole_like(leaf: Leaf, normalize: bool) -> np.ndarray:
+    """What `keep_whole` gives for one observation."""
+    is_scaled = create_scaler(leaf, normalize, images=False) is not None
+    return np.zeros(leaf.shape, np.float32 if is_scaled else leaf.stored_dtype)
 
 
 _ENCODERS = {"vector": _as_vector, "image": _as_image, "category": _one_hot}

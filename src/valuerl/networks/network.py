@@ -1,4 +1,4 @@
-"""The one network: convolutions for each image, then dense layers over all features."""
+"""The one network: convolutions for each image or a user's encoder, then dense layers."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from valuerl.arrays import Array
 from valuerl.networks.convolution import Convolution, create_stack
+from valuerl.networks.encoder import Encoder
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.layers import LayerNorm, Linear, relu
 from valuerl.networks.pytree import pytree
@@ -19,36 +20,48 @@ class Network:
     hidden: tuple[Linear, ...]
     norms: tuple[LayerNorm | None, ...]
     output: Linear
+    encoder: Encoder | None = None
 
     @staticmethod
     def create(
         rng: np.random.Generator,
-        leaves: tuple[Leaf, ...],
+        reads: tuple[Leaf, ...] | Encoder,
         hidden: tuple[int, ...],
         outputs: int,
         *,
         extra_inputs: int = 0,
         layer_norm: bool = False,
+        layer_norm_images: bool = False,
         noisy: bool = False,
     ) -> Any:
-        stacks = [create_stack(rng, *leaf.image_shape) for leaf in leaves if leaf.kind == "image"]
-        inputs = extra_inputs + sum(leaf.width for leaf in leaves if leaf.kind != "image")
-        widths = [inputs + sum(features for _, features in stacks), *hidden, outputs]
+        encoder, leaves = (reads, ()) if isinstance(reads, Encoder) else (None, reads)
+        images = [leaf.image_shape for leaf in leaves if leaf.kind == "image"]
+        stacks = [create_stack(rng, *shape, layer_norm_images) for shape in images]
+        inputs = encoder.width if encoder else sum(x.width for x in leaves if x.kind != "image")
+        widths = [inputs + extra_inputs + sum(width for _, width in stacks), *hidden, outputs]
         *layers, output = (
             Linear.create(rng, widths[i], widths[i + 1], noisy) for i in range(len(widths) - 1)
         )
         norms = tuple(LayerNorm.create(width) if layer_norm else None for width in hidden)
-        return Network(tuple(stack for stack, _ in stacks), tuple(layers), norms, output)
+        return Network(tuple(stack for stack, _ in stacks), tuple(layers), norms, output, encoder)
 
     def __call__(self, inputs: Inputs, *extra: Array) -> Float[Array, "batch outputs"]:
-        features = [*inputs.vectors, *extra]
+        return self.output(self.through(self.features(inputs, *extra)))
+
+    def features(self, inputs: Inputs, *extra: Array) -> Float[Array, "batch width"]:
+        """What the first dense layer reads."""
+        features = [self.encoder(inputs.whole)] if self.encoder else [*inputs.vectors]
+        features += extra
         for stack, image in zip(self.stacks, inputs.images, strict=True):
             for convolution in stack:
                 image = relu(convolution(image))
             features.append(image.reshape(image.shape[0], -1))
         x = features[0]
-        if len(features) > 1:
-            x = x.__array_namespace__().concatenate(features, -1)
-        for layer, norm in zip(self.hidden, self.norms, strict=True):
+        return x.__array_namespace__().concatenate(features, -1) if len(features) > 1 else x
+
+    def through(
+        self, x: Float[Array, "batch inputs"], layers: slice = slice(None)
+    ) -> Float[Array, "batch width"]:
+        for layer, norm in zip(self.hidden[layers], self.norms[layers], strict=True):
             x = relu(layer(x) if norm is None else norm(layer(x)))
-        return self.output(x)
+        return x

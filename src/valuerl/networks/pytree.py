@@ -20,13 +20,48 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
+@pytree
+class Fixed:
+    """Arrays that are stored with a network, and never trained."""
+
+    arrays: Any
+
+
+def _is_fixed(node: Any) -> bool:
+    return isinstance(node, Fixed)
+
+
+def trainable(tree: Any) -> Any:
+    return jax.tree.map(lambda x: None if _is_fixed(x) else x, tree, is_leaf=_is_fixed)
+
+
+def retrained(tree: T, trained: Any) -> T:
+    """The tree with new values for its `trainable` part."""
+    return jax.tree.map(lambda x, new: x if _is_fixed(x) else new, tree, trained, is_leaf=_is_fixed)
+
+
+def misfit(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str | None:
+    """The first difference between two sets of named arrays, if there is one."""
+    for name in {**expected, **found}:
+        if name not in found or name not in expected:
+            return f"{name} is {'missing' if name in expected else 'new'}"
+        a, b = expected[name], found[name]
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return f"{name} is {b.dtype}{list(b.shape)}, and was {a.dtype}{list(a.shape)}"
+    return None
+
+
 def _name(path: Any, prefix: str) -> str:
     return prefix + jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def to_named(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
+def by_name(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Names such as `critics.0.hidden.1.weight`. They are part of the run format."""
-    return {_name(path, prefix): np.asarray(x) for path, x in jax.tree.leaves_with_path(tree)}
+    return {_name(path, prefix): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def to_named(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
+    return {name: np.asarray(x) for name, x in by_name(tree, prefix).items()}
 
 
 def from_named(like: T, arrays: Mapping[str, np.ndarray], prefix: str = "") -> T:

@@ -2,7 +2,7 @@
 
 A row is what one step brought: the action that led to it, the reward and the new observation. An
 episode's first row has only the observation. Every other row ends one transition, which began in
-the row before. Successors, n-step returns and frame stacks are gathered when sampling.
+the row before. Successors and frame stacks are gathered when sampling.
 """
 
 import math
@@ -33,25 +33,6 @@ class Rows(NamedTuple):
         return Rows(action, reward, steps.terminated, steps.first, steps.observation, steps.mask)
 
 
-class Batch(NamedTuple):
-    observation: Observation
-    mask: Bool[Array, "batch flags"] | None
-    action: Shaped[Array, "batch ..."]
-    reward: Float[Array, " batch"]  # The discounted sum over the window.
-    discount: Float[Array, " batch"]  # γ to the window's length, or 0 after a termination.
-    next_observation: Observation
-    next_mask: Bool[Array, "batch flags"] | None
-
-
-class Window(NamedTuple):
-    """Consecutive rows of one environment. Step t leads from state t to state t + 1."""
-
-    states: Int[Array, "time+1 batch"]  # Slots.
-    reward: Float[Array, "time batch"]
-    discount: Float[Array, "time batch"]
-    real: Bool[Array, "time batch"]  # False for a reset, and past the newest row.
-
-
 class Replay(NamedTuple):
     rows: Rows  # Each array is [length × num_envs, ...].
     time: Int[Array, ""]  # Rows that each environment has added so far.
@@ -63,7 +44,6 @@ class Ring:
     spaces: Spaces
     size: int
     num_envs: int
-    n_step: int = 1
     gamma: float = 0.99
     prioritized: bool = False
 
@@ -102,34 +82,10 @@ class Ring:
         rows = jax.tree.map(lambda old, x: put(old, slots, x), replay.rows, new)
         return Replay(rows, time, replay.sampler.added(slots, ~new.first, expired))
 
-    def gather(self, replay: Replay, slot: Int[Array, " batch"]) -> Batch:
-        """The transitions that end in these slots, extended to as many as `n_step` steps."""
-        rows, ahead = replay.rows, np.arange(self.n_step)[None]
-        window = self._shift(slot[:, None], ahead)
-        stops = rows.first[window] | (ahead > self._later_rows(replay, slot)[:, None])
-        steps = jnp.where(stops, ahead, self.n_step).min(-1)
-        powers = self.gamma ** np.arange(self.n_step + 1, dtype=np.float32)
-        rewards = jnp.where(ahead < steps[:, None], rows.reward[window], 0)
-        reward, last = (rewards * powers[None, :-1]).sum(-1), self._shift(slot, steps - 1)
-        discount = jnp.where(rows.terminated[last], 0, jnp.asarray(powers)[steps])
-        state, next_state = self.state(rows, self._shift(slot, -1)), self.state(rows, last)
-        return Batch(*state, rows.action[slot], reward, discount, *next_state)
-
-    def window(self, replay: Replay, slot: Int[Array, " batch"]) -> Window:
-        """The `n_step` rows from each slot on, across the ends of episodes."""
-        rows, ahead = replay.rows, np.arange(-1, self.n_step)[:, None]
-        states = self._shift(slot[None], ahead)
-        steps = states[1:]
-        real = ~rows.first[steps] & (ahead[1:] <= self._later_rows(replay, slot)[None])
-        return Window(states, rows.reward[steps], self.gamma * ~rows.terminated[steps], real)
-
-    def following(self, slot: Int[Array, "*batch"]) -> Int[Array, "*batch"]:
-        return self._shift(slot, 1)
-
-    def _later_rows(self, replay: Replay, slot: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    def later_rows(self, replay: Replay, slot: Int[Array, " batch"]) -> Int[Array, " batch"]:
         return (replay.time - 1 - slot // self.num_envs) % self.length
 
-    def _shift(self, slot: Int[Array, "*batch"], steps: Array) -> Int[Array, "*batch"]:
+    def shift(self, slot: Int[Array, "*batch"], steps: Array) -> Int[Array, "*batch"]:
         return (slot + steps * self.num_envs) % (self.length * self.num_envs)
 
     def state(self, rows: Rows, slot: Int[Array, " batch"]) -> tuple[Observation, Array | None]:
@@ -142,7 +98,7 @@ class Ring:
     def _stacked(
         self, frames: Shaped[Array, "slots h w"], first: Bool[Array, " slots"], slot: Array
     ) -> Shaped[Array, "batch stack h w"]:
-        window = self._shift(slot[:, None], np.arange(1 - self.stack, 1)[None])
+        window = self.shift(slot[:, None], np.arange(1 - self.stack, 1)[None])
         place = np.arange(self.stack)[None]
         episode_start = jnp.where(first[window], place, 0).max(-1, keepdims=True)
         return jnp.where((place >= episode_start)[..., None, None], frames[window], 0)

@@ -24,6 +24,7 @@ _SHARE_LIMITS = (-0.04, 1.04)
 def charts(analysis: Analysis) -> dict[str, Chart]:
     """Each figure by its file's name."""
     results = analysis.results
+    own_figures = dict.fromkeys(x for g in results.groups for r in g.records for x in r.figures)
     every_chart = {
         "learning_curves": Chart(
             "Learning curves",
@@ -89,11 +90,18 @@ def charts(analysis: Analysis) -> dict[str, Chart]:
             ],
         ),
         **{f"robustness_{kind}": _robustness(results, kind) for kind in DISTURBANCES},
+        **{f"own_{name}": _own_figure(results, name) for name in own_figures},
     }
     return {
         name: chart if name in _ALWAYS_WHOLE else _first_panels(chart)
         for name, chart in every_chart.items()
     }
+
+
+def _own_figure(results: Results, name: str) -> Chart:
+    caption = f"The algorithm's own figure, as a mean over the updates between two points. {_BAND}"
+    panels = _over_seeds(results, lambda group: group.by_seed("training", name))
+    return Chart(name, caption, _STEPS, name, panels)
 
 
 def _first_panels(chart: Chart) -> Chart:

@@ -87,7 +87,8 @@ def _read_logs(folder: Path, record: Record, finished: bool) -> dict[str, pd.Dat
                 raise ValueError("its last line is cut short")
             if not finished and not whole_lines:
                 continue
-            log = _parse_log(whole_lines, COLUMNS[name].split())
+            own = record.figures if name == "training" else ()
+            log = _parse_log(whole_lines, [*COLUMNS[name].split(), *own])
         if name == "evaluations" and not finished:
             episodes = log.groupby("step")["step"].transform("size")
             log = log[episodes >= record.settings.eval_episodes]

@@ -48,7 +48,10 @@ def recognised(home: Path, names: Collection[str]) -> list[str]:
     def belongs(path: Path) -> bool:
         match path.suffix:
             case ".csv":
-                return _text(path).partition("\n")[0] == _HEADERS.get(path.stem)
+                header, usual = _text(path).partition("\n")[0], _HEADERS.get(path.stem)
+                more = header.removeprefix(f"{usual},").split(",")  # An algorithm's own figures.
+                is_longer = path.stem == "training" and header.startswith(f"{usual},")
+                return header == usual or (is_longer and all(f">{name}<" in page for name in more))
             case ".md" | ".tex":
                 return _text(path) in tables
             case ".png":

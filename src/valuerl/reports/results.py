@@ -127,7 +127,7 @@ class Group:
     def by_seed(self, log: str, column: str, finished: bool = False) -> pd.DataFrame:
         """A row per scheduled step, and a column per seed."""
         runs = self.finished if finished else self.runs
-        curves = [run.curves[log][column] for run in runs if log in run.logs]
+        curves = [run.curves[log][column] for run in runs if column in run.curves.get(log, ())]
         if not curves:
             return pd.DataFrame(dtype=float)
         return pd.concat(curves, axis=1, ignore_index=True).sort_index().dropna(how="all")

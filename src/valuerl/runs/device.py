@@ -10,7 +10,6 @@ from valuerl.errors import UsageError
 from valuerl.networks.convolution import has_large_images
 from valuerl.runtime import free_memory, has_accelerator, on_cpu, start_jax
 from valuerl.storage.folder import Record
-from valuerl.training.cohort import in_cohort
 
 LEAST_PRODUCTS_FOR_GPU = 10_000_000  # Multiplications in one pass over a batch.
 
@@ -22,18 +21,18 @@ def wants_gpu(record: Record) -> bool:
         return s.device == "gpu"
     widths = [sum(leaf.width for leaf in spaces.leaves), *s.hidden, spaces.actions.size]
     products = s.batch_size * sum(a * b for a, b in pairwise(widths))
-    return spaces.has_images or products >= LEAST_PRODUCTS_FOR_GPU or in_cohort()
+    return spaces.has_images or products >= LEAST_PRODUCTS_FOR_GPU
 
 
 @contextmanager
-def on_device(record: Record, replay_bytes: int) -> Iterator[None]:
-    """Start JAX on the run's device, and refuse a replay that this can't hold."""
+def on_device(record: Record, replay_bytes: int, runs: int = 1) -> Iterator[None]:
+    """Start JAX on the runs' device, and refuse replays that this can't hold."""
     start_jax(wide=has_large_images(record.spaces))
-    with on_cpu(not wants_gpu(record)):
+    with on_cpu(runs == 1 and not wants_gpu(record)):
         if free := free_gpu_memory():
-            check_memory(replay_bytes, free, "the GPU")
+            check_memory(runs * replay_bytes, free, "the GPU")
         else:
-            check_memory(replay_bytes, free_memory(), "this machine")
+            check_memory(runs * replay_bytes, free_memory(), "this machine")
         yield
 
 

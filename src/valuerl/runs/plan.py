@@ -1,15 +1,17 @@
 """Checking everything about a run before anything is written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 
-from valuerl.agents.agent import Agent
-from valuerl.agents.build import build_agent
-from valuerl.agents.rules import Rule, import_rule, is_rule
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.catalog import Algo, find_algorithm, name_of
+from valuerl.agents.optimizers import by_optax_name
+from valuerl.agents.resolve import Code, Task, bind, check_given, resolve
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
 from valuerl.envs.trial import check_wrappers, ignores_seed, shares_state, with_origins
@@ -17,32 +19,42 @@ from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.evaluation.api import check_fit
 from valuerl.evaluation.playing import MOST_SLOTS
-from valuerl.imports import check_stored_reference, import_extra
-from valuerl.networks.convolution import has_large_images
-from valuerl.policy import Conditions, load
+from valuerl.imports import (
+    check_stored_reference,
+    find_code,
+    find_stored_code,
+    import_extra,
+    short_name,
+)
+from valuerl.policy import Conditions, stored_conditions
+from valuerl.runs.rehearsal import rehearse
 from valuerl.seeds import Stream
 from valuerl.settings import recipes
 from valuerl.settings.environment import wrappings
-from valuerl.settings.resolve import Resolved, Task, check_given, resolve
 from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.portable import as_text
 from valuerl.storage.folder import Record, RunFolder, package_versions
-from valuerl.training.trainer import ring_for
-
-Algo = str | type[Rule] | Rule
+from valuerl.training.learner import Learner
 
 
 @dataclass(frozen=True)
 class Plan:
     record: Record
-    agent: Agent
+    algorithm: Algorithm
+    code: Code
     source: Source
     eval_source: Source | None
     warnings: tuple[str, ...] = ()  # For the user to see, and for the run to keep.
+    ignored: dict[str, str] = field(default_factory=dict)  # Optional settings, with the reason.
+
+    @cached_property
+    def learner(self) -> Learner:
+        return Learner(self.algorithm, self.record.figures)
 
     @property
     def replay_bytes(self) -> int:
-        return ring_for(self.record.settings, self.record.spaces).nbytes
+        return self.learner.ring.nbytes
 
     @property
     def conditions(self) -> Conditions:
@@ -66,12 +78,20 @@ class Plan:
 
 
 def plan_new(
-    env: EnvLike, given: Mapping[str, Any], eval_env: EnvLike | None = None, may_step: bool = True
+    env: EnvLike,
+    given: Mapping[str, Any],
+    eval_env: EnvLike | None = None,
+    may_step: bool = True,
+    optional: Collection[str] = (),
 ) -> Plan:
     """Unless `may_step`, the plan lacks origins and some checks, and is not one to train by."""
-    rule, from_rule = _custom_rule(given.get("algo"))
-    given = {**from_rule, **given, "algo": from_rule.get("algo", given.get("algo"))}
-    explicit, _ = check_given(given, rule)
+    explicit = check_given(given, optional)
+    algo, network = given.get("algo") or "auto", given.get("network")
+    code = Code(
+        None if algo == "auto" else find_algorithm(algo),
+        network and find_code(network, "network"),
+        given.get("optimizer"),
+    )
     chosen = recipes.PRESETS.get(explicit.get("preset", ""), {}) | explicit
     # The wrappers as they were given: the settings keep only their names.
     options = chosen.get("env_kwargs"), chosen.get("sticky_actions"), given.get("wrappers")
@@ -83,33 +103,38 @@ def plan_new(
         defaults.pop("eval_every", None)
         defaults |= {k: v for k, v in eval_source.defaults.items() if k == "eval_max_steps"}
     if eval_source is None:
-        given = {"eval_every": 0, **given}
-    traits = bool(source.instance), type(source) is Source, spaces.actions.masked
-    task = Task(_kind(spaces), spaces.actions.size, defaults, *traits)
-    settings = resolve(given, task, rule)
-    warnings = tuple(_trial(source, eval_source, spaces, settings, may_step))
-    spaces = with_origins(source, spaces) if may_step else spaces
+        explicit = {"eval_every": 0, **explicit}
+    traits = bool(source.instance), type(source) is Source
+    task = Task(spaces, _space_text(source, code), defaults, *traits)
+    algorithm, ignored = resolve(explicit, task, code, optional)
+    warnings = tuple(_trial(source, eval_source, algorithm, may_step))
+    if may_step:
+        task = replace(task, spaces=with_origins(source, spaces))
+        algorithm = bind(type(algorithm), algorithm.settings.in_use(), task, code)
     record = Record(
         env=source.id,
         env_name=source.name,
         has_eval_env=eval_env is not None,
         protocol=(eval_source or source).protocol,
         solved_at=source.solved_at,
-        settings=settings,
-        spaces=spaces,
+        settings=algorithm.settings,
+        spaces=task.spaces,
         versions=package_versions(),
     )
-    agent = build_agent(settings, spaces, rule)
-    return _checked(Plan(record, agent, source, eval_source, warnings))
+    plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings, ignored))
+    figures = rehearse(plan.learner) if may_step else ()
+    return replace(plan, record=record.model_copy(update={"figures": figures}))
 
 
 def plan_stored(
     folder: RunFolder,
-    steps: int | None,
-    env: EnvLike | None,
-    eval_env: EnvLike | None,
-    algo: Algo | None,
+    steps: int | None = None,
+    env: EnvLike | None = None,
+    eval_env: EnvLike | None = None,
+    algo: Algo | None = None,
     wrappers: Sequence[Any] | None = None,
+    network: Any = None,
+    optimizer: Any = None,
 ) -> Plan:
     record = folder.record()
     s = record.settings
@@ -121,15 +146,7 @@ def plan_stored(
         check_stored_reference(env := record.env, folder.path, "env")
     if record.has_eval_env and eval_env is None:
         raise UsageError("This run has an evaluation environment of its own. Pass eval_env= again.")
-    if algo is None:
-        check_stored_reference(algo := s.algo, folder.path, "algo")
-    rule, named = _custom_rule(algo)
-    name = str(named.get("algo", algo))
-    # A rule may have moved to another module.
-    if name.partition(":")[1:] != s.algo.partition(":")[1:] or (rule is None and name != s.algo):
-        raise UsageError(f"This run's algorithm is {s.algo}, and resume can't change it.")
-    if rule:
-        validate(rule, s.rule_settings)
+    code = _stored_code(folder, algo, network, optimizer)
     if wrappers is None:
         check_stored_wrappers(wrappers := s.wrappers, folder.path, env)
     elif _without_modules(wrappers) != _without_modules(s.wrappers):
@@ -142,28 +159,53 @@ def plan_stored(
         raise UsageError(f"This run has {s.num_envs} environments. Pass a function that makes one.")
     check_fit(record.spaces, source)
     warnings = tuple(_compare(folder, source))
-    return _checked(
-        Plan(
-            record.model_copy(update={"settings": s}),
-            build_agent(s, record.spaces, rule),
-            source,
-            _eval_source(source, eval_env, record.spaces, *options),
-            warnings,
-        )
-    )
+    task = Task(record.spaces, _space_text(source, code))
+    algorithm = bind(code.algo or find_algorithm(s.builds_on), s.in_use(), task, code)
+    eval_source = _eval_source(source, eval_env, record.spaces, *options)
+    record = record.model_copy(update={"settings": s})
+    plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings))
+    rehearse(plan.learner)
+    return plan
+
+
+def _stored_code(folder: RunFolder, algo: Algo | None, network: Any, optimizer: Any) -> Code:
+    """The user's code, as given again or by its stored name. Its module may have changed."""
+    s = folder.record().settings
+    if isinstance(algo, Algorithm | type):
+        algo = type(algo) if isinstance(algo, Algorithm) else algo
+        algo = algo if ":" in (name := name_of(find_algorithm(algo))) else name
+    given = {"algo": algo, "network": network, "optimizer": by_optax_name(optimizer)}
+    found = {}
+    for option, code in given.items():
+        stored = getattr(s, option) or "none"
+        if code is not None and short_name(code) != short_name(stored):
+            noun = "algorithm" if option == "algo" else option
+            raise UsageError(f"This run's {noun} is {stored}, and resume can't change it.")
+        if ":" in stored:
+            code = code or find_stored_code(stored, folder.path, option, Algorithm)
+            found[option] = find_algorithm(code) if option == "algo" else find_code(code, option)
+    return Code(**found)
+
+
+def _space_text(source: Source, code: Code) -> str | None:
+    if code.network is None:
+        return None
+    with source.opened() as env:
+        return as_text(env.observation_space)
 
 
 def _trial(
-    source: Source, scored: Source | None, spaces: Spaces, s: Resolved, may_step: bool
+    source: Source, scored: Source | None, algorithm: Algorithm, may_step: bool
 ) -> Iterator[str]:
     """Yields warnings, and refuses what would spoil the run."""
+    s, spaces = algorithm.settings, algorithm.spaces
     evaluates = bool(s.eval_every or s.final_episodes)
     yield from check_wrappers(source, spaces, evaluates, may_step)
     if scored and scored is not source:
         yield from check_wrappers(scored, spaces, evaluates, may_step)
     if not may_step:
         return
-    plays_episodes = scored is source and (evaluates or s.members > 1)
+    plays_episodes = scored is source and (evaluates or algorithm.has_members)
     eval_slots = min(s.eval_episodes, MOST_SLOTS) if plays_episodes else 0
     most = max(s.num_envs, eval_slots)
     # Evaluation meets training's copies unless it has workers of its own, or comes only after it.
@@ -187,7 +229,7 @@ def _compare(folder: RunFolder, source: Source) -> Iterator[str]:
     """Refuse an environment that is known to differ from the run's, and warn of one that may."""
     before, now = {}, source.fingerprint
     with suppress(UsageError):  # The checkpoint holds the policy too, so the run can do without.
-        before = load(folder.policy_file).conditions.fingerprint
+        before = stored_conditions(folder.policy_file).fingerprint
     changed = sorted(key for key in before | now if before.get(key) != now.get(key))
     if before and now and changed:
         raise UsageError(
@@ -205,7 +247,7 @@ def _compare(folder: RunFolder, source: Source) -> Iterator[str]:
 def _without_modules(wrappers: Any) -> list[tuple[str, dict[str, Any]]]:
     """A wrapper may have moved to another module or function."""
     named = wrappings(validate(Settings, {"wrappers": wrappers}).wrappers)
-    return [(w.reference.replace(":", ".").rpartition(".")[2], w.kwargs) for w in named]
+    return [(short_name(w.reference), w.kwargs) for w in named]
 
 
 def _checked(plan: Plan) -> Plan:
@@ -215,16 +257,6 @@ def _checked(plan: Plan) -> Plan:
     if s.tensorboard:
         import_extra("tensorboardX", "tensorboard")
     return plan
-
-
-def _custom_rule(algo: Algo | None) -> tuple[type[Rule] | None, dict[str, Any]]:
-    """A user's rule, with the settings that it brings."""
-    if algo is None or isinstance(algo, str):
-        return (import_rule(algo) if algo and ":" in algo else None), {}
-    rule, fields = (type(algo), algo.model_dump()) if isinstance(algo, Rule) else (algo, {})
-    if not is_rule(rule):
-        raise UsageError("algo must be a name, or a subclass of valuerl.Rule that defines `value`.")
-    return rule, {**fields, "algo": f"{rule.__module__}:{rule.__name__}"}
 
 
 def _eval_source(
@@ -243,11 +275,3 @@ def _eval_source(
         raise UsageError("eval_env must be a second instance: evaluating would reset training's.")
     check_fit(spaces, found)
     return found
-
-
-def _kind(spaces: Spaces) -> recipes.Kind:
-    if spaces.actions.kind == "box":
-        return "image-box" if spaces.has_images else "box"
-    if spaces.has_images:
-        return "image" if has_large_images(spaces) else "grid"
-    return "tabular" if all(leaf.kind == "category" for leaf in spaces.leaves) else "vector"

@@ -8,6 +8,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from valuerl.imports import reference_of
+
 # JSON has neither tuples nor infinity, so a run stores them as {"$tuple": [3, 3]} and the like.
 _TAGS: dict[str, Callable[[Any], Any]] = {"$tuple": tuple, "$float": float}
 
@@ -50,11 +52,7 @@ class Wrapping(NamedTuple):
 
     @property
     def reference(self) -> str:
-        """As `module:Name`. Angle brackets in the name mark what can't be imported."""
-        if isinstance(self.wrapper, str):
-            return self.wrapper
-        name = getattr(self.wrapper, "__qualname__", f"<{type(self.wrapper).__name__}>")
-        return f"{self.wrapper.__module__}:{name}"
+        return reference_of(self.wrapper)
 
 
 def wrappings(given: Any) -> list[Wrapping]:

@@ -3,6 +3,21 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from valuerl.settings.schema import Resolved, Settings, validate
+
+# The built-in algorithms, each with its home in valuerl.agents.
+ALGORITHMS = {
+    "dqn": "rules:DQN",
+    "ddqn": "rules:DoubleDQN",
+    "softq": "rules:SoftQ",
+    "mutual-ddqn": "rules:MutualDDQN",
+    "rainbow": "rules:Rainbow",
+    "qr-dqn": "rules:QuantileDQN",
+    "munchausen": "rules:Munchausen",
+    "discrete-sac": "discrete_sac:DiscreteSAC",
+    "sac": "sac:SAC",
+}
+
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
 Recipe = dict[str, Any]
 
@@ -15,6 +30,9 @@ class OfBudget:
     least: int = 1
     most: int = 10**9
 
+    def of(self, budget: int) -> int:
+        return min(self.most, max(self.least, round(self.share * budget)))
+
 
 SHARED: Recipe = {
     "eval_every": OfBudget(0.1, least=1_000),
@@ -25,10 +43,6 @@ SHARED: Recipe = {
     "decay_steps": OfBudget(1.0),
     "num_envs": 16,
     "warmup_steps": 1_000,
-    "behavior": "epsilon-greedy",
-    "epsilon_final": 0.05,
-    "exploration_steps": OfBudget(0.2),
-    "scale_rewards": True,
     "trace_tolerance": 5.0,
 }
 
@@ -53,7 +67,6 @@ TEXTBOOK: dict[Kind, Recipe] = {
         "learning_rate": 3e-3,
         "batch_size": 64,
         "steps_per_update": 2,
-        "exploration_steps": OfBudget(0.5),
     },
     "image": {
         "steps": 1_000_000,
@@ -69,8 +82,6 @@ TEXTBOOK: dict[Kind, Recipe] = {
         "warmup_steps": 2_000,
         "steps_per_update": 4,
         "target_period": 2_000,
-        "epsilon_final": 0.01,
-        "exploration_steps": OfBudget(0.1),
     },
     "grid": {
         "steps": 500_000,
@@ -104,7 +115,7 @@ TEXTBOOK: dict[Kind, Recipe] = {
 
 # Traces carry a late reward back quickly. With no Huber loss and no bonus, Q is an expected return.
 _AUTO: Recipe = {
-    "base": "ddqn",
+    "builds_on": "ddqn",
     "keep": "recent",
     "normalize": True,
     "center_rewards": True,
@@ -120,7 +131,7 @@ _AUTO_VECTOR: Recipe = {
     "batch_size": 64,
 }
 
-# What `auto` adds. `base` is the algorithm that it builds on.
+# What `auto` adds.
 AUTO: dict[Kind, Recipe] = {
     "vector": _AUTO_Q
     | _AUTO_VECTOR
@@ -146,7 +157,7 @@ AUTO: dict[Kind, Recipe] = {
     "box": _AUTO
     | _AUTO_VECTOR
     | {
-        "base": "sac",
+        "builds_on": "sac",
         "leap": 0.1,
         "steps": 130_000,
         "warmup_steps": 5_000,
@@ -154,32 +165,8 @@ AUTO: dict[Kind, Recipe] = {
         "replay_size": OfBudget(0.2, least=30_000),
     },
     "image-box": _AUTO
-    | {"base": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
+    | {"builds_on": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
 }
-
-ALGORITHMS: dict[str, Recipe] = {
-    "dqn": {},
-    "ddqn": {},
-    "softq": {"behavior": "boltzmann"},
-    "mutual-ddqn": {"members": 2},
-    "discrete-sac": {},
-    "sac": {"alpha": "auto", "critics": 2},
-    "rainbow": {
-        "base": "ddqn",
-        "dueling": True,
-        "n_step": 3,
-        "prioritized": True,
-        "noisy": True,
-        "distribution": "categorical",
-        "epsilon_final": 0.0,
-        "exploration_steps": 0,
-    },
-    "qr-dqn": {"base": "dqn", "distribution": "quantile", "atoms": 32},
-    "munchausen": {"base": "softq", "munchausen": 0.9, "alpha": 0.03},
-}
-
-# A categorical head's support, unless rewards are clipped or the user gives its bounds.
-ANY_REWARD_SCALE: Recipe = {"value_min": -5_000, "value_max": 5_000, "value_spacing": "log"}
 
 _AS_PUBLISHED: Recipe = {"scale_rewards": False}
 
@@ -234,3 +221,26 @@ PRESETS: dict[str, Recipe] = {
         "keep": "last",
     },
 }
+
+
+def default_algo(preset: Recipe, kind: Kind) -> str:
+    return "sac" if preset and kind in ("box", "image-box") else preset.get("algo", "auto")
+
+
+def override(lower: Recipe, upper: Recipe) -> Recipe:
+    """tau and target_period exclude each other, so either one replaces both."""
+    if "tau" in upper or "target_period" in upper:
+        lower = lower | {"tau": None, "target_period": None}
+    return lower | upper
+
+
+def scaled(settings: Resolved, steps: Any) -> Recipe:
+    """The settings that move a run to another budget, with its schedules in proportion."""
+    steps = validate(Settings, {"steps": steps}).steps
+    in_use = settings.in_use()
+    names = ("warmup_steps", "exploration_steps", "decay_steps", "eval_every", "log_every")
+    ratio = steps / settings.steps
+    moved = {name: max(1, round(in_use[name] * ratio)) for name in names if in_use.get(name)}
+    if settings.eval_every:  # Episodes don't shrink, so a trial run would do little but evaluate.
+        moved["eval_every"] = max(moved["eval_every"], min(steps // 10, settings.eval_every, 2_000))
+    return {"steps": steps} | moved

@@ -1,7 +1,7 @@
-"""Every setting, with its type, limits and help. Python, TOML and the command line share these.
+"""The settings that all algorithms share. Each algorithm declares its own, in the same way.
 
 A field's default is its neutral value: what holds when a run doesn't use the setting, or was
-stored before it existed. The defaults that users get are in `recipes`.
+stored before it existed. The defaults that users get are in `recipes` and in the algorithms.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from valuerl.errors import UsageError, unknown
+from valuerl.imports import reference_of
 from valuerl.settings.environment import EnvKwargs, Wrappers
 
 
@@ -33,8 +34,18 @@ def _layers(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _named(code: Any) -> Any:
+    if hasattr(code, "init") and hasattr(code, "update"):
+        raise ValueError(
+            "give a function from a learning rate to the optimiser, such as optax.adam"
+        )
+    return reference_of(code) if callable(code) else code
+
+
+Code = Annotated[str, BeforeValidator(_named)]  # A class or a function is stored by its name.
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
+Weight = Annotated[Real, Field(ge=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=0, le=1_000_000_000)]
@@ -47,8 +58,12 @@ Layers = Annotated[
 ]
 
 
+def setting(default: Any, text: str, **limits: Any) -> Any:
+    return Field(default, description=text, **limits)
+
+
 def _setting(default: Any, group: str, text: str, **limits: Any) -> Any:
-    return Field(default, title=group, description=text, **limits)
+    return setting(default, text, title=group, **limits)
 
 
 class Settings(BaseModel):
@@ -56,7 +71,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    algo: str = _setting("auto", "Common", "An algorithm's name, or my_module:MyRule.")
+    algo: str = _setting("auto", "Common", "An algorithm's name, or my_module:MyAlgorithm.")
     preset: Literal["soft-q-paper", "mutual-paper"] | None = _setting(
         None, "Common", "A paper's settings. Explicit settings win over it."
     )
@@ -76,7 +91,7 @@ class Settings(BaseModel):
         "best", "Run", "The policy's checkpoint. `recent` is the latest that is not clearly worse."
     )
     stop_score: Real | None = _setting(None, "Run", "Stop once an evaluation reaches this score.")
-    checkpoint_seconds: Annotated[Real, Field(ge=0)] = _setting(
+    checkpoint_seconds: Weight = _setting(
         120.0, "Run", "Time between checkpoints; 0 saves after every round."
     )
     keep_replay: bool = _setting(True, "Run", "Keep the replay in a finished run, for `resume`.")
@@ -119,7 +134,10 @@ class Settings(BaseModel):
     )
 
     gamma: Share = _setting(0.99, "Learning", "The discount.")
-    learning_rate: Positive = _setting(3e-4, "Learning", "Adam's step size.")
+    optimizer: Code = _setting(
+        "adam", "Learning", "An Optax optimiser's name, or a function from a learning rate to one."
+    )
+    learning_rate: Positive = _setting(3e-4, "Learning", "The optimiser's step size.")
     learning_rate_decay: Share = _setting(
         1.0, "Learning", "The learning rate falls linearly to this share of itself; 1 is constant."
     )
@@ -133,12 +151,11 @@ class Settings(BaseModel):
     steps_per_update: Annotated[Real, Field(ge=1 / 64)] = _setting(
         1.0, "Learning", "Steps for each gradient update; 0.5 is two updates a step."
     )
-    hidden: Layers = _setting((128, 128), "Learning", "Widths of the hidden layers.")
     n_step: Size = _setting(1, "Learning", "Steps that a return looks ahead.", le=100)
     trace: Share = _setting(
         0.0, "Learning", "λ of returns that stop where the policy would differ; 0 for plain sums."
     )
-    trace_tolerance: Annotated[Real, Field(ge=0)] = _setting(
+    trace_tolerance: Weight = _setting(
         0.0, "Learning", "The gap in Q that a trace lets pass at first, in typical TD errors."
     )
     tau: Annotated[Share, Field(gt=0)] | None = _setting(
@@ -150,71 +167,41 @@ class Settings(BaseModel):
     loss: Literal["squared", "half-squared", "huber"] = _setting(
         "squared", "Learning", "The loss on the TD error."
     )
-    max_grad_norm: Annotated[Real, Field(ge=0)] = _setting(
+    max_grad_norm: Weight = _setting(
         0.0, "Learning", "Clips each network's gradient norm; 0 for none."
     )
 
-    behavior: Literal["epsilon-greedy", "boltzmann"] = _setting(
-        "boltzmann", "Acting", "How a Q agent explores."
+    network: Code | None = _setting(
+        None, "Network", "Your own encoder, in Equinox or Flax NNX, as my_module:Name."
     )
-    epsilon_final: Share = _setting(0.0, "Acting", "ε falls linearly from 1 to this.")
-    temperature_start: Positive = _setting(
-        1.0, "Acting", "The first Boltzmann temperature. Default: the final one."
+    hidden: Layers = _setting((128, 128), "Network", "Widths of the hidden layers.")
+    layer_norm: bool = _setting(False, "Network", "LayerNorm in each hidden layer.")
+    layer_norm_images: bool = _setting(
+        False, "Network", "LayerNorm over the channels, after each convolution."
     )
-    temperature_final: Positive = _setting(
-        1.0, "Acting", "The last Boltzmann temperature. Default: alpha, or else 1."
-    )
-    exploration_steps: Count = _setting(0, "Acting", "Steps over which ε or the temperature falls.")
 
-    layer_norm: bool = _setting(False, "Parts", "LayerNorm in each hidden layer.")
-    dueling: bool = _setting(False, "Parts", "Q as a state value plus centred advantages.")
-    noisy: bool = _setting(False, "Parts", "Noisy dense layers, with factorised Gaussian noise.")
-    munchausen: Share = _setting(0.0, "Parts", "Weight of the Munchausen bonus; 0 for none.")
-    advantage_learning: Annotated[Share, Field(lt=1)] = _setting(
-        0.0, "Parts", "Widens the gaps between actions inside the network; 0 for none."
-    )
-    distribution: Literal["none", "quantile", "categorical"] = _setting(
-        "none", "Parts", "Learn the distribution of the return, not only its mean."
-    )
-    atoms: Size = _setting(51, "Parts", "Quantiles or categories in it.", ge=2, le=1000)
-    value_min: Real = _setting(
-        -10.0,
-        "Parts",
-        "The lowest categorical atom. Default: −10, or −5,000 with unclipped rewards.",
-    )
-    value_max: Real = _setting(10.0, "Parts", "The highest categorical atom. Default: 10 or 5,000.")
-    value_spacing: Literal["even", "log"] = _setting(
-        "even", "Parts", "Of the atoms. Default: log for the wide default bounds, or else even."
-    )
-    prioritized: bool = _setting(False, "Parts", "Replay transitions by their error.")
-    priority_exponent: Share = _setting(0.5, "Parts", "Priority is the error to this power.")
+    prioritized: bool = _setting(False, "Priorities", "Replay transitions by their error.")
+    priority_exponent: Share = _setting(0.5, "Priorities", "Priority is the error to this power.")
     importance_exponent: Share = _setting(
-        0.4, "Parts", "Corrects for priorities; rises from this to 1."
+        0.4, "Priorities", "Corrects for priorities; rises from this to 1."
     )
 
-    alpha: Annotated[Real, Field(ge=1e-12)] | Literal["auto"] = _setting(
-        0.2, "Soft", "The entropy weight α. `auto` learns it, in discrete-sac and sac."
-    )
-    alpha_start: Positive = _setting(
-        0.2, "Soft", "Where a learned α starts. It counts in typical rewards with scale_rewards."
-    )
-    target_entropy: Real = _setting(
-        0.0, "Soft", "What a learned α aims at. Default: 0.3 log|A|, or −1 for each Box dimension."
-    )
-    leap: Annotated[Real, Field(ge=0)] = _setting(
-        0.0, "Soft", "Draws sac's actor to random actions that the critics rate above its own."
-    )
-    critics: Size = _setting(1, "Soft", "Critics, of which the lowest counts.", le=16)
 
-    members: Size = _setting(1, "Mutual", "Networks that learn together.", le=32)
-    mean_td: bool = _setting(True, "Mutual", "Bootstrap from the mean of the members' targets.")
-    kl_weight: Annotated[Real, Field(ge=0)] = _setting(
-        1.0, "Mutual", "Weight of the KL to the other members; 0 for none."
-    )
-    kl_temperature: Positive = _setting(1.0, "Mutual", "Temperature of the softmax in the KL.")
-    acting: Literal["turns", "mean"] = _setting(
-        "turns", "Mutual", "Members act a round each in turn, or together by their mean Q."
-    )
+class Resolved(Settings):
+    """Settings with nothing left to decide. Its extras are the algorithm's own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    builds_on: str  # The algorithm that `algo` stands for, which differs only for `auto`.
+
+    @property
+    def round_length(self) -> int:
+        """Steps of each environment in one round."""
+        return max(1, self.round_steps // self.num_envs)
+
+    def in_use(self) -> dict[str, Any]:
+        """The settings that have an effect, as JSON values."""
+        return self.model_dump(mode="json", include=self.model_fields_set)
 
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from valuerl.errors import RunError
 from valuerl.imports import import_extra
-from valuerl.policy import Policy, load
+from valuerl.policy import Policy, opened
 from valuerl.runtime import on_cpu
 from valuerl.shipping.agreement import disagreement
 from valuerl.shipping.destination import destination
@@ -17,7 +17,7 @@ def export(policy: Policy | PathLike, out: PathLike) -> Path:
     """Write the greedy policy as an ONNX model, if it acts the same under ONNX Runtime."""
     path = destination(out, [".onnx"])
     runtime = import_extra("onnxruntime", "onnx")
-    policy = policy if isinstance(policy, Policy) else load(policy)
+    policy = opened(policy)
     with on_cpu():  # A GPU's convolutions round more coarsely than the check allows.
         content = convert(policy).SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

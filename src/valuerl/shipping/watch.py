@@ -13,7 +13,7 @@ from valuerl.envs.serial import SerialPool
 from valuerl.envs.source import EnvLike
 from valuerl.evaluation.api import capped, source_for
 from valuerl.evaluation.playing import Evaluator
-from valuerl.policy import Policy, load
+from valuerl.policy import Policy, opened
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Seed, Size, validate
 from valuerl.shipping.cameras import Camera, camera_for
@@ -54,7 +54,7 @@ def watch(
     The episodes start as those of `evaluate` do with the same seed, and get the same wrappers.
     """
     options = validate(_Options, {"episodes": episodes, "seed": seed, "max_steps": max_steps})
-    policy = policy if isinstance(policy, Policy) else load(policy)
+    policy = opened(policy)
     if out is None:
         out = (policy.file.parent if policy.file else Path()) / "watch.gif"
     path = destination(out, FORMATS)

@@ -3,7 +3,6 @@
 Replacing the state file is the commit. Segments are deleted only after the state that needed them.
 """
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,10 @@ import jax
 import numpy as np
 
 from valuerl.networks.pytree import from_named, to_named
-from valuerl.replay.ring import Replay, Rows
+from valuerl.replay.ring import Replay, Ring, Rows
 from valuerl.replay.samplers import Prioritized
 from valuerl.runtime import has_accelerator
 from valuerl.storage.files import clear_drafts, read_arrays, reading, write_arrays, writing
-from valuerl.training.tally import Totals
-from valuerl.training.trainer import Clock, Trainer
 
 SEGMENT_BYTES = 16 * 2**20  # Saving and restoring hold about one segment beside the replay.
 SEGMENT_FILES = f"replay-{'[0-9]' * 10}-{'[0-9]' * 10}.safetensors"
@@ -30,62 +27,22 @@ class Checkpoints:
         self._segments: list[list[int]] = []  # The first time of each, and one past its last.
 
     def save(
-        self,
-        trainer: Trainer,
-        episodes: Arrays,
-        arrays: Arrays,
-        facts: dict[str, Any],
-        replay: bool,
+        self, arrays: Arrays, facts: dict[str, Any], ring: Ring, replay: Replay | None
     ) -> None:
-        """Save the trainer, its collector's snapshot if any, and the caller's arrays and facts."""
-        trainer.settle()
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        segments = self._save_rows(trainer) if replay else []
-        arrays = {
-            **arrays,
-            **to_named(trainer.state, "agent."),
-            **to_named(trainer.older_model, "older_model."),
-            **{f"envs.{name}": x for name, x in episodes.items()},
-            **(_priorities(trainer) if replay else {}),
-            "running": trainer.running,
-        }
-        self._commit(arrays, {**facts, "clock": asdict(trainer.clock), "segments": segments})
+        segments = self._save_rows(ring, replay) if replay else []
+        priorities = _priorities(ring, replay) if replay else {}
+        self._commit(arrays | priorities, facts | {"segments": segments})
 
-    def restore(self, trainer: Trainer) -> tuple[Arrays, dict[str, Any], list[str]]:
-        """Returns what `save` was given, and a sentence for whatever could not be restored."""
+    def restore(
+        self, ring: Ring, empty: Replay, piece: int
+    ) -> tuple[Arrays, dict[str, Any], Replay | None]:
+        """What `save` was given. Rows go into the empty replay, `piece` times in each call."""
         arrays, facts = read_arrays(self.state_file)
-        notes = []
         with reading(self.state_file):
-            clock = Clock(**facts["clock"] | {"totals": Totals(**facts["clock"]["totals"])})
-            trainer.clock, trainer.running = clock, arrays["running"].copy()
-            trainer.state = jax.device_put(from_named(trainer.state, arrays, "agent."))
-            older_model = from_named(trainer.older_model, arrays, "older_model.")
-            trainer.older_model = jax.device_put(older_model)
             self._segments = facts["segments"]
-        if self._segments:
-            self._restore_rows(trainer, arrays)
-            envs = {n.removeprefix("envs."): x for n, x in arrays.items() if n.startswith("envs.")}
-            if not envs:
-                trainer.collector.restart(clock.rounds)
-                notes.append(
-                    "An error cut the episodes under way. They count as truncated, and new ones "
-                    "begin."
-                )
-            elif cut := trainer.collector.restore(envs, clock.rounds):
-                notes.append(
-                    f"{cut} episodes could not be repeated from their seed. They count as "
-                    "truncated, and new ones begin."
-                )
-        else:
-            trainer.collector.restart(clock.rounds)
-            refill = max(trainer.agent.settings.warmup_steps, trainer.agent.settings.batch_size)
-            clock.refill_until = clock.steps + refill
-            notes.append(
-                f"The replay was dropped. New episodes begin, and refill it for {refill:,} steps "
-                "before learning goes on."
-            )
-        return arrays, facts, notes
+        return arrays, facts, self._filled(ring, empty, piece, arrays) if self._segments else None
 
     def steps(self) -> int:
         with reading(self.state_file):
@@ -111,39 +68,40 @@ class Checkpoints:
     def _segment_file(self, start: int, stop: int) -> Path:
         return self._folder / f"replay-{start:010d}-{stop:010d}.safetensors"
 
-    def _save_rows(self, trainer: Trainer) -> list[list[int]]:
-        ring, held = trainer.ring, _held_times(trainer)
+    def _save_rows(self, ring: Ring, replay: Replay) -> list[list[int]]:
+        held = _held_times(ring, replay)
         segments = [segment for segment in self._segments if segment[1] > held.start]
         size = max(1, SEGMENT_BYTES * ring.length // ring.nbytes)
         for start in range(segments[-1][1] if segments else held.start, held.stop, size):
             stop = min(start + size, held.stop)
             slots = ring.slots(np.arange(start, stop))
-            rows = jax.tree.map(lambda x, slots=slots: _on_host(x)[slots], trainer.replay.rows)
+            rows = jax.tree.map(lambda x, slots=slots: _on_host(x)[slots], replay.rows)
             write_arrays(self._segment_file(start, stop), to_named(rows), {})
             segments.append([start, stop])
         return segments
 
-    def _restore_rows(self, trainer: Trainer, arrays: Arrays) -> None:
+    def _filled(self, ring: Ring, replay: Replay, piece: int, arrays: Arrays) -> Replay:
         """Add the rows again, so that the files don't depend on the ring's size or layout."""
-        ring, end = trainer.ring, self._segments[-1][1]
+        end = self._segments[-1][1]
         time = max(self._segments[0][0], end - ring.length)
-        trainer.replay = trainer.replay._replace(time=np.int32(time))
+        replay = replay._replace(time=np.int32(time))
         add = jax.jit(ring.add, donate_argnums=0)
         # Two sizes of piece serve every segment, so that `add` compiles twice at most.
-        piece = min(trainer.agent.settings.round_length, ring.length - ring.stack)
+        piece = min(piece, ring.length - ring.stack)
         for start, stop in self._segments:
             path = self._segment_file(start, stop)
             with reading(path):
                 rows: Rows = from_named(ring.blank_rows(1), read_arrays(path)[0])
             while time < stop:
                 span = slice(time - start, time - start + (piece if time + piece <= stop else 1))
-                trainer.replay = add(trainer.replay, jax.tree.map(lambda x, s=span: x[s], rows))
+                replay = add(replay, jax.tree.map(lambda x, s=span: x[s], rows))
                 time = start + span.stop
-        if "priorities" in arrays:
-            slots = ring.slots(np.arange(end - len(arrays["priorities"]), end))
-            trainer.replay = jax.jit(_with_priorities, donate_argnums=0)(
-                trainer.replay, slots, arrays["priorities"], arrays["highest_priority"]
-            )
+        if "priorities" not in arrays:
+            return replay
+        slots = ring.slots(np.arange(end - len(arrays["priorities"]), end))
+        return jax.jit(_with_priorities, donate_argnums=0)(
+            replay, slots, arrays["priorities"], arrays["highest_priority"]
+        )
 
 
 def _on_host(array: Any) -> Any:
@@ -151,16 +109,16 @@ def _on_host(array: Any) -> Any:
     return array if has_accelerator() else np.from_dlpack(array)
 
 
-def _held_times(trainer: Trainer) -> range:
-    time = int(trainer.replay.time)
-    return range(max(0, time - trainer.ring.length), time)
+def _held_times(ring: Ring, replay: Replay) -> range:
+    time = int(replay.time)
+    return range(max(0, time - ring.length), time)
 
 
-def _priorities(trainer: Trainer) -> Arrays:
-    sampler = trainer.replay.sampler
+def _priorities(ring: Ring, replay: Replay) -> Arrays:
+    sampler = replay.sampler
     if not isinstance(sampler, Prioritized):
         return {}
-    slots = trainer.ring.slots(np.array(_held_times(trainer), int))
+    slots = ring.slots(np.array(_held_times(ring, replay), int))
     priorities = np.array(sampler.levels[0]).ravel()[slots]
     return {"priorities": priorities, "highest_priority": np.array(sampler.highest)}
 

@@ -17,9 +17,9 @@ from safetensors.numpy import save_file
 
 from valuerl.errors import RunError, UsageError
 from valuerl.interrupts import unwinding_on_sigterm
-from valuerl.storage.migrations import migrated
+from valuerl.storage.migrations import migrated_arrays, migrated_facts
 
-FORMAT = 2
+FORMAT = 3
 PARTIAL = ".partial-"
 
 
@@ -164,7 +164,8 @@ def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(arrays, header["facts"]) != header["crc32"]:
             raise ValueError("its checksum doesn't match")
-        return migrated(header["format"], arrays), header["facts"]
+        version = header["format"]
+        return migrated_arrays(version, arrays), migrated_facts(version, header["facts"])
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> int:

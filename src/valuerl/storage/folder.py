@@ -8,17 +8,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from valuerl.errors import UsageError
-from valuerl.settings.resolve import Resolved
+from valuerl.settings.schema import Resolved
 from valuerl.spaces.described import Spaces
 from valuerl.storage.files import FORMAT, check_format, new_folder, read_json, reading, write_json
+from valuerl.storage.migrations import migrated_record
 
 PathLike = str | os.PathLike[str]
+FIGURE_NAME = r"^[^\W\d]\w{0,59}$"  # Reports put it into the names of files.
+FigureName = Annotated[str, Field(pattern=FIGURE_NAME)]
 LOCK = ".lock"
 RESULT_KEYS = {"steps", "updates", "wall_seconds", "final"}
 PACKAGES = (
@@ -45,6 +48,7 @@ class Record(BaseModel):
     solved_at: float | None
     settings: Resolved
     spaces: Spaces
+    figures: tuple[FigureName, ...] = ()  # The algorithm's own columns of the training log.
     versions: dict[str, str]
 
 
@@ -101,7 +105,7 @@ class RunFolder:
         content = read_json(self.record_file)
         with reading(self.record_file):
             check_format(content["format"], self.path)
-            return Record(**content)
+            return Record(**migrated_record(content))
 
     def write_record(self, record: Record) -> None:
         content = record.model_dump(mode="json")

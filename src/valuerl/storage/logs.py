@@ -29,7 +29,7 @@ def log_files(folder: Path) -> dict[str, Path]:
 
 def has_rows(folder: Path, name: str) -> bool:
     path = log_files(folder)[name]
-    return path.exists() and path.stat().st_size > len(COLUMNS[name]) + 1
+    return path.exists() and bool(path.read_bytes().partition(b"\n")[2])
 
 
 def evaluation_returns(folder: Path) -> dict[int, list[float]]:
@@ -42,7 +42,7 @@ def evaluation_returns(folder: Path) -> dict[int, list[float]]:
 class Logs:
     """The logs from the sizes that a checkpoint recorded. Flushing cuts off what lies beyond."""
 
-    def __init__(self, folder: Path, sizes: Mapping[str, int]) -> None:
+    def __init__(self, folder: Path, sizes: Mapping[str, int], figures: Sequence[str] = ()) -> None:
         self._paths = log_files(folder)
         self._waiting = {name: io.StringIO() for name in COLUMNS}
         self._sizes = {name: sizes.get(name, 0) for name in COLUMNS}
@@ -51,7 +51,7 @@ class Logs:
                 message = f"{path} is damaged: it is shorter than at the last checkpoint."
                 raise Damaged(message).at(path)
             if not self._sizes[name]:
-                self.add(name, [COLUMNS[name].split()])
+                self.add(name, [[*COLUMNS[name].split(), *(figures if name == "training" else ())]])
 
     def add(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
         csv.writer(self._waiting[name], lineterminator="\n").writerows(map(_cells, rows))

@@ -12,7 +12,7 @@ from valuerl.imports import import_extra
 from valuerl.storage.files import replacing_folder
 from valuerl.studies.jobs import Job
 from valuerl.studies.local import ONE_THREAD, Outcome
-from valuerl.studies.work import work
+from valuerl.studies.work import work_together
 
 RETRIES = 3
 # Without the last, a task that asked for no GPU sees them all, and JAX takes memory on each.
@@ -76,9 +76,9 @@ def _needs(job: Job, nodes: list[dict[str, float]]) -> dict[str, Any]:
 def _work_remotely(job: Job, begun: Files, code: Files) -> tuple[str | None, Files]:
     with tempfile.TemporaryDirectory() as scratch:
         _unpack(Path(scratch, "code"), code)
-        _unpack(Path(scratch, "run"), begun)
+        _unpack(Path(scratch, job.name), begun)
         sys.path.insert(0, str(Path(scratch, "code")))
-        return work(job, Path(scratch, "run")), _pack(Path(scratch, "run"))
+        return work_together([job], Path(scratch))[0], _pack(Path(scratch, job.name))
 
 
 def _user_code(job: Job) -> Files:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from valuerl.agents.catalog import built_in_fields
 from valuerl.errors import UsageError, unknown
 from valuerl.settings.schema import Real, Seed, Settings, Share, Size, Whole, validate
 from valuerl.storage.folder import PathLike
@@ -128,11 +129,12 @@ def _check_names(shared: dict[str, Any], tables: dict[str, tuple[_Table, dict[st
     for settings in (shared, *(own for _, own in tables.values())):
         if misplaced := settings.keys() & _Top.model_fields.keys():
             raise UsageError(f"{min(misplaced)} belongs at the top of the file, above any [table].")
+    known = Settings.model_fields | built_in_fields()
     everywhere = [shared, *(own | table.grid for table, own in tables.values())]
     if all(":" not in str(settings.get("algo")) for settings in everywhere):
         for key in (key for settings in everywhere for key in settings):
-            if key not in Settings.model_fields:
-                raise unknown("key", key, [*_Top.model_fields, *Settings.model_fields])
+            if key not in known:
+                raise unknown("key", key, [*_Top.model_fields, *known])
 
 
 def _check_distinct(kind: str, values: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """All that decides a run's result, apart from its seed. Only an equal run is ever reused."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from valuerl.settings.environment import wrappings
-from valuerl.settings.resolve import Resolved
+from valuerl.settings.schema import Resolved
 from valuerl.studies.sources import learning_code, source_digest, sources_of
 from valuerl.studies.values import Describer
 
@@ -30,17 +31,17 @@ class Identity:
     modules: dict[str, str]  # The user's own, each with its file's digest.
 
 
-def identify(env: str, s: Resolved, wrappers: Any) -> Identity:
-    """`wrappers` as they were given: the settings keep only their names."""
+def identify(env: str, s: Resolved, given: Mapping[str, Any]) -> Identity:
+    """The user's code counts as it was given: the settings keep only its names."""
     module, _, name = env.rpartition(":")
     describe, spec = Describer(), gym.registry.get(name)
-    layers = [tuple(wrapping) for wrapping in wrappings(wrappers)]
+    layers = [tuple(wrapping) for wrapping in wrappings(given.get("wrappers") or ())]
     environment = describe((env, spec and vars(spec), s.env_kwargs, layers))
-    rule = describe((s.base, s.rule_settings))
+    code = describe((s.builds_on, s.model_extra, given.get("network"), given.get("optimizer")))
     sources = sources_of([module, *describe.modules, s.simulator])
     modules = {name: source_digest(file) for name, file in sources.files.items()}
     parts = {
-        "the settings": [rule, {k: x for k, x in s.in_use().items() if k not in NOT_IN_IDENTITY}],
+        "the settings": [code, {k: x for k, x in s.in_use().items() if k not in NOT_IN_IDENTITY}],
         "the environment": environment,
         "your code": modules,
         "valuerl's code": learning_code(),

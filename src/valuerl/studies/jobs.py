@@ -10,11 +10,12 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from valuerl.envs.wrappers import StateNoise
-from valuerl.errors import IgnoredSetting, UsageError
+from valuerl.errors import UsageError
 from valuerl.reports.manifest import Disturbance, Entry
 from valuerl.runs.device import wants_gpu
 from valuerl.runs.plan import Plan, plan_new
-from valuerl.settings.resolve import override, scaled
+from valuerl.runs.rehearsal import rehearse
+from valuerl.settings.recipes import override, scaled
 from valuerl.storage.folder import slug
 from valuerl.studies.file import Cell, Robustness, Study
 from valuerl.studies.identity import digest, identify
@@ -32,7 +33,7 @@ class Job:
     wants_gpu: bool
     sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
     modules: dict[str, str]  # The user's own, each with the digest that went into the name.
-    cohort: str | None  # The same for seeds that could train together under `vmap`.
+    cohort: str | None  # The same for seeds that could share an axis of runs.
     spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
 
     @property
@@ -53,11 +54,11 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
         with _about(cell):
             sweep = list(_sweep(study.robustness, plan))
         s = plan.record.settings
-        identity = identify(cell.env, s, settings.get("wrappers") or ())
+        identity = identify(cell.env, s, settings)
         may_join = s.simulator == "gymnax" and s.device != "cpu"
         cohort = digest(identity.parts) if may_join else None
         for seed in study.seeds:
-            label = f"{slug(plan.record.env_name)}-{slug(s.base)}-seed{seed}"
+            label = f"{slug(plan.record.env_name)}-{slug(s.builds_on)}-seed{seed}"
             name = f"{label}-{digest(identity.parts, seed)}"
             options = {d.file: {**how, "seed": seed} for d, how in sweep}
             job = Job(
@@ -87,28 +88,22 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
     return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
 
 
-def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, IgnoredSetting]]:
+def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]:
     """A setting from the top of the file holds for the variants that can use it."""
     settings = {"keep_replay": False} | override(cell.shared, cell.own)
     algo = settings.get("algo", "")
     if not isinstance(algo, str) or any(x.startswith("__main__:") for x in (algo, cell.env)):
         raise UsageError(
-            "A study's workers import its rules and environments, so put yours in a module of "
+            "A study's workers import its algorithms and environments, so put yours in a module of "
             "their own, and name them as my_module:Name."
         )
-    ignored: dict[str, IgnoredSetting] = {}
     # Only workers step a simulator, so that its crash or its hang is one run's alone.
     planned = partial(plan_new, cell.env, may_step=False)
     with _about(cell):
-        while True:
-            try:
-                plan = planned(settings)
-                break
-            except IgnoredSetting as error:
-                if error.name in cell.own or error.name not in cell.shared:
-                    raise
-                ignored[error.name] = error
-                del settings[error.name]
+        plan = planned(settings, optional=cell.shared.keys() - cell.own.keys())
+        ignored = plan.ignored
+        settings = {name: value for name, value in settings.items() if name not in ignored}
+        rehearse(plan.learner)
         if steps is not None:
             settings |= scaled(plan.record.settings, steps)
         if "final_episodes" not in settings and not plan.record.settings.final_episodes:

@@ -6,7 +6,6 @@ from valuerl.studies.jobs import PROCESS_BYTES, Job
 
 Group = list[Job]  # What one worker does at once: a job, or a cohort of seeds.
 MOST_TOGETHER = 16
-COHORT_COPIES = 3  # A round holds the replays as they were, stacked, and apart again.
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Machine:
             cohorts.setdefault(job.cohort or job.name, []).append(job)
         groups = []
         for seeds in cohorts.values():
-            fitting = (self.gpu_memory - PROCESS_BYTES) // (COHORT_COPIES * seeds[0].replay_bytes)
+            fitting = (self.gpu_memory - PROCESS_BYTES) // seeds[0].replay_bytes - 1
             size = min(max(1, fitting), MOST_TOGETHER)
             groups += [seeds[start : start + size] for start in range(0, len(seeds), size)]
         # Without a GPU each is alone, and must keep its place in the queue.
@@ -41,5 +40,5 @@ class Machine:
 
 
 def _gpu_bytes(group: Group) -> int:
-    copies = COHORT_COPIES if len(group) > 1 else 1
-    return PROCESS_BYTES + copies * sum(job.replay_bytes for job in group)
+    spare = len(group) > 1  # A checkpoint takes a copy of its run's replay off the axis.
+    return PROCESS_BYTES + (len(group) + spare) * group[0].replay_bytes

@@ -2,9 +2,8 @@
 
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -14,16 +13,16 @@ import gymnasium as gym
 from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
 from valuerl.evaluation.api import evaluate
-from valuerl.interrupts import deferred_interrupts
+from valuerl.interrupts import Aborted
 from valuerl.policy import load
-from valuerl.runs.api import resume, train
+from valuerl.runs.assignments import Assignment, assign_new, assign_stored
+from valuerl.runs.loop import run_together
 from valuerl.runs.progress import Display
 from valuerl.storage.files import Damaged, set_aside, write_json
 from valuerl.storage.folder import RunFolder, locked
 from valuerl.studies.jobs import Job
 from valuerl.studies.sources import file_of, source_digest
 from valuerl.studies.stored import is_extended, is_scored
-from valuerl.training.cohort import Cohort
 
 PROGRESS_FILE = ".progress"
 DAMAGED = ".damaged"  # Hidden, so that `train` finds the folder unused.
@@ -51,32 +50,88 @@ def steps_done(folder: Path) -> int:
     return 0
 
 
-def work(job: Job, folder: Path) -> str | None:
-    """Do what is left of a job. Returns why it failed, if it did."""
-    try:
-        for module, digest in job.modules.items():
-            _check_unedited(module, digest)
-        if job.spec:
-            if is_atari(job.spec):
-                import_module("ale_py")  # First: it registers its games, and warns of repeats.
-            gym.registry[job.spec.id] = job.spec
-        if is_extended(job, folder):
-            raise UsageError(
-                f"{folder} was resumed to another budget than this study's. Move it elsewhere."
-            )
+def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
+    """Do what is left of one job, or of several seeds of one variant. Returns why each failed."""
+    failures: list[str | None] = []
+    for job, error in zip(jobs, _attempt(jobs, runs), strict=True):
+        if isinstance(error, Damaged) and error.path.is_relative_to(runs / job.name):
+            (error,) = _attempt([job], runs, afresh=True)
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if isinstance(error, UsageError | RunError):
+            failures.append(str(error))
+        else:
+            failures.append("".join(traceback.format_exception(error)) if error else None)
+    return failures
+
+
+def _attempt(jobs: list[Job], runs: Path, afresh: bool = False) -> list[BaseException | None]:
+    errors: dict[str, BaseException] = {}
+    begun = {job.name for job in jobs if _has_begun(runs / job.name)}
+
+    @contextmanager
+    def failing_alone(*names: str) -> Iterator[None]:
         try:
-            _complete(job, folder)
-        except Damaged as damage:
-            if not damage.path.is_relative_to(folder):
-                raise
-            with locked(folder):
-                set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
-            _complete(job, folder)
-    except (UsageError, RunError) as error:
-        return str(error)
-    except (Exception, SystemExit):
-        return traceback.format_exc()
-    return None
+            yield
+        except Aborted:
+            raise
+        except BaseException as error:
+            errors.update(dict.fromkeys(names, error))
+
+    @contextmanager
+    def ending(name: str, stack: ExitStack) -> Iterator[None]:
+        """A run's stack sees its own error, and no other run's."""
+        with failing_alone(name), stack:
+            yield
+            if name in errors:
+                raise errors[name]
+
+    with ExitStack() as stacks:
+        ready: dict[str, Assignment] = {}
+        for job in jobs:
+            with failing_alone(job.name), ExitStack() as stack:
+                if assignment := _assign(job, runs / job.name, stack, afresh):
+                    ready[job.name] = assignment
+                    stacks.enter_context(ending(job.name, stack.pop_all()))
+        with failing_alone(*ready):
+            outcomes = run_together(list(ready.values())) if ready else []
+            errors |= {name: error for name, error in zip(ready, outcomes, strict=True) if error}
+    if not any(isinstance(error, KeyboardInterrupt) for error in errors.values()):
+        for job in [job for job in jobs if job.name not in errors]:
+            with failing_alone(job.name):
+                if job.name in begun:
+                    from valuerl.reports.reading import check_finished
+
+                    check_finished(RunFolder(runs / job.name))
+                _score(job, runs / job.name)
+    return [errors.get(job.name) for job in jobs]
+
+
+def _has_begun(folder: Path) -> bool:
+    run = RunFolder(folder)
+    return any(x.exists() for x in (run.record_file, run.result_file, run.checkpoint_folder))
+
+
+def _assign(job: Job, folder: Path, stack: ExitStack, afresh: bool) -> Assignment | None:
+    for module, digest in job.modules.items():
+        _check_unedited(module, digest)
+    if job.spec:
+        if is_atari(job.spec):
+            import_module("ale_py")  # First: it registers its games, and warns of repeats.
+        gym.registry[job.spec.id] = job.spec
+    if is_extended(job, folder):
+        raise UsageError(
+            f"{folder} was resumed to another budget than this study's. Move it elsewhere."
+        )
+    if afresh:
+        with locked(folder):
+            set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
+    run, display = RunFolder(folder), ProgressFile(folder)
+    if not _has_begun(folder):
+        return assign_new(stack, job.env, job.settings, folder, display)
+    code = {name: job.settings.get(name) for name in ("wrappers", "network", "optimizer")}
+    code["algo"] = run.record().settings.algo
+    return assign_stored(stack, run, None, display, job.env, **code)
 
 
 @cache  # A worker imports a file once, so later edits don't reach it.
@@ -86,33 +141,11 @@ def _check_unedited(module: str, digest: str) -> None:
         raise UsageError(f"{file} was edited after the study began. Run the study again.")
 
 
-def _complete(job: Job, folder: Path) -> None:
-    run, display, wrappers = RunFolder(folder), ProgressFile(folder), job.settings.get("wrappers")
-    if run.record_file.exists() or run.result_file.exists() or run.checkpoint_folder.exists():
-        from valuerl.reports.reading import check_finished
-
-        algo = run.record().settings.algo
-        resume(folder, env=job.env, algo=algo, wrappers=wrappers, progress=display)
-        check_finished(run)
-    else:
-        train(job.env, out=folder, progress=display, **job.settings)
+def _score(job: Job, folder: Path) -> None:
+    given = job.settings.get
     for file, options in job.sweep.items():
         if not is_scored(folder / file):
-            result = evaluate(load(folder), job.env, wrappers=wrappers, **options)
+            policy = load(folder, network=given("network"), algo=given("algo"))
+            result = evaluate(policy, job.env, wrappers=given("wrappers"), **options)
             (folder / file).parent.mkdir(exist_ok=True)
             write_json(folder / file, result.to_dict())
-
-
-def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
-    """Do one job, or several seeds of one variant as a cohort."""
-    if len(jobs) == 1:
-        return [work(jobs[0], runs / jobs[0].name)]
-    cohort = Cohort(len(jobs))
-
-    def member(job: Job) -> str | None:
-        with cohort.member():
-            return work(job, runs / job.name)
-
-    with deferred_interrupts(), ThreadPoolExecutor(len(jobs)) as threads:
-        outcomes = [threads.submit(copy_context().run, member, job) for job in jobs]
-        return [outcome.result() for outcome in outcomes]

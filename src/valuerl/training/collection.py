@@ -1,19 +1,21 @@
 """The acting half of a round, as both drivers see it."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Shaped, UInt32
 
-from valuerl.agents.agent import Acted, Agent, Exploration
-from valuerl.agents.models import Mask, Model
-from valuerl.arrays import Array, Observation
-from valuerl.settings.resolve import Resolved
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.models import Acted, Exploration, Model
+from valuerl.arrays import Array, Mask, Observation
+from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
 from valuerl.training import schedules
-
-# ε, the temperature and the noise of each environment, in one array: each transfer has a cost.
-Dials = Float[Array, "time envs n"]
 
 
 class Trajectory(NamedTuple):
@@ -23,30 +25,73 @@ class Trajectory(NamedTuple):
     steps: Step
 
 
+class Request(NamedTuple):
+    """All that one run needs to collect a round."""
+
+    actor: Model
+    # ε, the temperature and the noise, in one array: each transfer has a cost.
+    exploration: Float[Array, "time envs n"]
+    key_data: UInt32[Array, "2"]  # For an environment in JAX.
+    steps: int  # Before this round.
+
+
 class Collector(Protocol):
-    def collect(self, actor: Model, dials: Dials, steps: int, key: np.ndarray) -> Trajectory: ...
+    """It acts for every run on the axis. A run is known by its place there."""
 
-    def snapshot(self) -> dict[str, np.ndarray]: ...
+    def join(self, run: int, seed: int, source: Any, closing: ExitStack) -> None: ...
 
-    def restore(self, snapshot: dict[str, np.ndarray], position: int) -> int:
+    def collect(self, requests: Mapping[int, Request]) -> dict[int, Trajectory | Exception]: ...
+
+    def snapshot(self, run: int) -> dict[str, np.ndarray]: ...
+
+    def restore(self, run: int, snapshot: dict[str, np.ndarray], position: int) -> int:
         """Returns how many episodes could not be continued."""
 
-    def restart(self, position: int) -> None:
+    def restart(self, run: int, position: int) -> None:
         """Begin new episodes, from seeds that the run has not used."""
 
 
-def set_dials(s: Resolved, actor: Model, steps: int, rng: np.random.Generator) -> Dials:
-    clock = steps + np.arange(s.round_length, dtype=np.float64) * s.num_envs
+def request(algorithm: Algorithm, model: Model, round_number: int, steps: int) -> Request:
+    s = algorithm.settings
+    rng = generator(s.seed, Stream.ACTING, round_number)
+    actor = algorithm.acting_model(model, round_number, rng)
     noise = actor.draw_noise(rng, s.round_length, s.num_envs)
-    dials = np.empty((*noise.shape[:2], 2 + noise.shape[2]), np.float32)
-    dials[..., 0] = schedules.epsilon(s, clock)[:, None]
-    dials[..., 1] = schedules.temperature(s, clock)[:, None]
-    dials[..., 2:] = noise
-    return dials
+    exploration = np.empty((*noise.shape[:2], 2 + noise.shape[2]), np.float32)
+    clock = steps + np.arange(s.round_length, dtype=np.float64) * s.num_envs
+    exploration[..., :2] = schedules.exploration(algorithm, clock)[:, None]
+    exploration[..., 2:] = noise
+    return Request(actor, exploration, rng.integers(2**32, size=2).astype(np.uint32), steps)
+
+
+def first_carried(algorithm: Algorithm) -> Any:
+    """For each environment."""
+    size = algorithm.settings.num_envs
+    return jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], size, 0), algorithm.carried())
+
+
+def unpacked(exploration: Float[Array, "envs n"], carried: Any) -> Exploration:
+    return Exploration(exploration[:, :1], exploration[:, 1:2], exploration[:, 2:], carried)
 
 
 def act(
-    agent: Agent, actor: Model, observation: Observation, mask: Mask, dials: Float[Array, "envs n"]
+    algorithm: Algorithm,
+    actor: Model,
+    observation: Observation,
+    mask: Mask,
+    first: Bool[Array, " envs"] | None,
+    exploration: Float[Array, "envs n"],
+    carried: Any,
 ) -> Acted:
-    how = Exploration(dials[:, :1], dials[:, 1:2], dials[:, 2:])
-    return agent.act(actor, observation, mask, how)
+    """The algorithm's action, with whatever it left out filled in."""
+    if first is not None:
+        carried = jax.tree.map(
+            partial(jax.vmap(jnp.where), first), first_carried(algorithm), carried
+        )
+    acted = algorithm.act(actor, observation, mask, unpacked(exploration, carried))
+    if acted.entropy is None:
+        acted = acted._replace(entropy=jnp.full(len(exploration), jnp.nan))
+    if acted.greedy is None and algorithm.spaces.actions.kind == "discrete":
+        return acted._replace(greedy=acted.action == actor.best_action(observation, mask))
+    return (
+        acted._replace(greedy=np.zeros(len(exploration), bool)) if acted.greedy is None else acted
+    )

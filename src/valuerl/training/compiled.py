@@ -1,5 +1,7 @@
 """The driver for environments written in JAX: a round of acting is one `scan`."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,51 +10,60 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from valuerl.agents.agent import Agent
+from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.models import Model
 from valuerl.arrays import Array, Observation
 from valuerl.errors import RunError
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
-from valuerl.training.cohort import compile_for_rounds
-from valuerl.training.collection import Dials, Trajectory, act
+from valuerl.training.axis import RunAxis
+from valuerl.training.collection import Request, Trajectory, act, first_carried
 
 
 class Carry(NamedTuple):
     state: Any
     observation: Observation  # After an ending, the next episode's first.
     ended: Bool[Array, " envs"]
+    carried: Any
 
 
 class CompiledCollector:
-    _carry: Carry
+    def __init__(self, algorithm: Algorithm, axis: RunAxis, env: Any, params: Any) -> None:
+        self._algorithm, self._axis, self._env, self._params = algorithm, axis, env, params
+        self._spaces, self._size = algorithm.spaces, algorithm.settings.num_envs
+        self._round, self._begin = axis.compile(self._scan), jax.jit(self._reset)
+        self._seeds: dict[int, int] = {}
+        self._carry: Any = None
 
-    def __init__(self, agent: Agent, env: Any, params: Any) -> None:
-        self._agent, self._env, self._params = agent, env, params
-        self._spaces, self._size = agent.architecture.spaces, agent.settings.num_envs
-        self.restart(0)
-        self._round = compile_for_rounds("collect", self._scan)
+    def join(self, run: int, seed: int, source: object, closing: ExitStack) -> None:
+        self._seeds[run] = seed
+        self.restart(run, 0)
 
-    def collect(self, actor: Model, dials: Dials, steps: int, key: np.ndarray) -> Trajectory:
-        self._carry, on_device = self._round(self._carry, actor, dials, key)
-        trajectory = jax.device_get(on_device)
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), trajectory.steps)
-        if fault := self._spaces.fault(flat):
-            raise RunError(f"In the round after step {steps:,}, {fault}.")
-        return trajectory._replace(action=trajectory.action.copy())
+    def collect(self, requests: Mapping[int, Request]) -> dict[int, Trajectory | Exception]:
+        inputs = self._axis.stack({run: request[:3] for run, request in requests.items()})
+        self._carry, on_device = self._round(self._carry, *inputs)
+        every = jax.device_get(on_device)
+        return {run: self._checked(self._axis.pick(every, run), x) for run, x in requests.items()}
 
-    def snapshot(self) -> dict[str, np.ndarray]:
-        return to_named(self._carry)
+    def snapshot(self, run: int) -> dict[str, np.ndarray]:
+        return to_named(self._axis.pick(self._carry, run))
 
-    def restore(self, snapshot: dict[str, np.ndarray], position: int) -> int:
-        self._carry = from_named(self._carry, snapshot)
+    def restore(self, run: int, snapshot: dict[str, np.ndarray], position: int) -> int:
+        self._carry = self._axis.put(self._carry, run, from_named(self._carry, snapshot))
         return 0
 
-    def restart(self, position: int) -> None:
-        rng = generator(self._agent.settings.seed, Stream.TRAINING_EPISODES, position)
+    def restart(self, run: int, position: int) -> None:
+        rng = generator(self._seeds[run], Stream.TRAINING_EPISODES, position)
         # Through NumPy, so that no array is weakly typed and the round compiles once.
-        self._carry = jax.device_get(jax.jit(self._reset)(rng.integers(2**32, size=2, dtype="u4")))
+        carry = jax.device_get(self._begin(rng.integers(2**32, size=2, dtype="u4")))
+        self._carry = self._axis.put(self._carry, run, carry)
+
+    def _checked(self, trajectory: Trajectory, request: Request) -> Trajectory | Exception:
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), trajectory.steps)
+        if fault := self._spaces.fault(flat):
+            return RunError(f"In the round after step {request.steps:,}, {fault}.")
+        return trajectory._replace(action=trajectory.action.copy())
 
     def _leaves(self, observation: Any) -> Observation:
         return tuple(
@@ -63,20 +74,25 @@ class CompiledCollector:
     def _reset(self, key: Array) -> Carry:
         keys = jax.random.split(jax.random.wrap_key_data(key), self._size)
         observation, state = jax.vmap(self._env.reset, (0, None))(keys, self._params)
-        return Carry(state, self._leaves(observation), jnp.ones(self._size, bool))
+        ended = jnp.ones(self._size, bool)
+        return Carry(state, self._leaves(observation), ended, first_carried(self._algorithm))
 
     def _scan(
-        self, carry: Carry, actor: Model, dials: Dials, key: Array
+        self, carry: Carry, actor: Model, exploration: Array, key: Array
     ) -> tuple[Carry, Trajectory]:
-        keys = jax.random.split(jax.random.wrap_key_data(key), dials.shape[:2])
-        return jax.lax.scan(lambda carry, x: self._step(carry, actor, *x), carry, (dials, keys))
+        keys = jax.random.split(jax.random.wrap_key_data(key), exploration.shape[:2])
+        return jax.lax.scan(
+            lambda carry, x: self._step(carry, actor, *x), carry, (exploration, keys)
+        )
 
     def _step(
-        self, carry: Carry, actor: Model, dials: Array, keys: Array
+        self, carry: Carry, actor: Model, exploration: Array, keys: Array
     ) -> tuple[Carry, Trajectory]:
         """gymnax resets in the step that ends an episode. The replay wants a row for each."""
         mask = self._spaces.observed_mask(carry.observation)
-        acted = act(self._agent, actor, carry.observation, mask, dials)
+        acted = act(
+            self._algorithm, actor, carry.observation, mask, None, exploration, carry.carried
+        )
         step = jax.vmap(self._env.step, (0, 0, 0, None))
         observation, state, reward, terminated, truncated, info = step(
             keys, carry.state, self._spaces.actions.to_env(acted.action), self._params
@@ -97,4 +113,6 @@ class CompiledCollector:
         if (mask := self._spaces.observed_mask(row.observation)) is not None:
             row = row._replace(mask=self._spaces.final_mask(mask, row.terminated, row.truncated))
         state, observation = unless_resetting((state, self._leaves(observation)), carry[:2])
-        return Carry(state, observation, row.terminated | row.truncated), Trajectory(*acted, row)
+        carried = unless_resetting(acted.carried, first_carried(self._algorithm))
+        ended = row.terminated | row.truncated
+        return Carry(state, observation, ended, carried), Trajectory(*acted[:3], row)

@@ -1,113 +1,158 @@
 """The compiled half of a round: store what was collected, then make the updates that are due."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Bool, Float, Int
 
-from valuerl.agents.agent import Agent, AgentState
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.learning import Lesson, Losses, Now, State
 from valuerl.arrays import Array
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Ring, Rows
-from valuerl.replay.samplers import Prioritized, Uniform
-from valuerl.seeds import Stream, generator
-from valuerl.training import schedules, traces
-from valuerl.training.units import having_seen
+from valuerl.replay.sources import Bits, Replayed, Rollout, StepSource
+from valuerl.replay.windows import Window, decisions_in
+from valuerl.training import schedules
+from valuerl.training.units import having_seen, recentred
 
 LEAST_ERROR = 1e-6  # Keeps every transition's priority above 0.
+MOST_NUMBERS = 2**24  # In one layer of the pass that values a block.
+Sums = Float[Array, " figures"]  # Over the updates: the loss, the mean Q, and the algorithm's own.
 
 
 class Updates(NamedTuple):
     """The inputs of a round's updates. Only the first `count` rows are used."""
 
     count: Int[Array, ""]
-    schedule: schedules.UpdateSchedule
-    bits: UInt32[Array, "updates batch"]
-    noise: Float[Array, "updates n"]
+    now: Now
+    bits: Bits
     horizon: Horizon
-    has_learned: Bool[Array, ""]  # Before this round.
+
+    def at(self, index: Array) -> Now:
+        return jax.tree.map(lambda x: x[index], self.now)
 
 
-def plan_updates(
-    agent: Agent, noise_size: int, round_index: int, first: int, count: int, horizon: Horizon
-) -> Updates:
-    s = agent.settings
-    most = math.ceil(s.round_length * s.num_envs / s.steps_per_update) + 1
-    rng = generator(s.seed, Stream.LEARNING, round_index)
-    return Updates(
-        np.int32(count),
-        schedules.for_updates(s, first, most),
-        rng.integers(2**32, size=(most, s.batch_size), dtype=np.uint32),
-        rng.standard_normal((most, noise_size), np.float32),
-        horizon,
-        np.bool_(first),
-    )
+@dataclass(frozen=True)
+class Learner:
+    algorithm: Algorithm
+    figures: tuple[str, ...] = ()  # The names of the algorithm's own.
+
+    @cached_property
+    def source(self) -> StepSource:
+        s, spaces = self.algorithm.settings, self.algorithm.spaces
+        if self.algorithm.source == "rollout":
+            return Rollout(Ring(spaces, s.round_length * s.num_envs, s.num_envs, s.gamma))
+        # No larger than the budget can fill, though half of the rows could be resets.
+        most_rows = 2 * (s.steps + (s.round_length + 1) * s.num_envs)
+        size = min(s.replay_size, 1 << most_rows.bit_length())  # Like budgets share a compilation.
+        width = max(sum(leaf.width for leaf in spaces.leaves), spaces.actions.size, *s.hidden)
+        ring = Ring(spaces, size, s.num_envs, s.gamma, s.prioritized)
+        return Replayed(ring, s.n_step, MOST_NUMBERS // width)
+
+    @property
+    def ring(self) -> Ring:
+        return self.source.ring
+
+    @property
+    def takes_lessons(self) -> bool:
+        has_returns = type(self.algorithm).returns is not Algorithm.returns
+        is_fresh = self.algorithm.source == "rollout"
+        return has_returns and (is_fresh or self.algorithm.settings.trace > 0)
+
+    def plan(
+        self, due: range, new_steps: int, noise: int, horizon: Horizon, rng: np.random.Generator
+    ) -> Updates:
+        s = self.algorithm.settings
+        most = math.ceil(s.round_length * s.num_envs / s.steps_per_update) + 1
+        bits = self.source.bits(rng, (most, s.batch_size), new_steps)
+        now = schedules.for_updates(s, due.start, most, noise, rng)
+        return Updates(np.int32(len(due)), now, bits, horizon)
+
+    def store_and_learn(
+        self, state: State, replay: Replay, rows: Rows, updates: Updates
+    ) -> tuple[State, Replay, Sums]:
+        """NaN weights make the sums NaN too."""
+        replay = self.ring.add(replay, rows)
+        has_learned = updates.now.number[0] > 0
+        state = having_seen(self.algorithm, state, rows, updates.horizon, has_learned)
+        learn = self._in_blocks if self.takes_lessons else self._one_by_one
+        state, replay, sums = learn(state, replay, updates, jnp.zeros(2 + len(self.figures)))
+        weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
+        return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
+
+    def batch(self, state: State, replay: Replay, slots: Array, weight: Array) -> Any:
+        window = Window.of(self.ring, replay, slots, self.source.window_length)
+        return self.algorithm.batch_of(state, self._rewarded(state, window), weight)
+
+    def deal(self, state: State, replay: Replay, bits: Bits, now: Now) -> tuple[State, Any]:
+        """Value a block's windows in one pass, and deal their steps out to its updates."""
+        window, places = self.source.deal(replay, bits)
+        target = self.algorithm.returns(state, self._rewarded(state, window), now)
+        steps = window.slots[:-1], window.real, target
+        slots, real, target = jax.tree.map(lambda x: x.ravel()[places], steps)
+        state, target = recentred(state, target)
+        return state, (slots, real, target)
+
+    def lesson(self, replay: Replay, dealt: Any, index: Array) -> Lesson:
+        slots, real, target = jax.tree.map(lambda x: x[index], dealt)
+        return Lesson(*decisions_in(self.ring, replay.rows, slots), _weight_of(real), target)
+
+    def _rewarded(self, state: State, window: Window) -> Window:
+        return replace(window, reward=self.algorithm.rewards(state, window))
+
+    def _one_by_one(
+        self, state: State, replay: Replay, updates: Updates, sums: Sums
+    ) -> tuple[State, Replay, Sums]:
+        def draw(sampler: Any, index: Array) -> tuple[Array, Array]:
+            return sampler.draw(updates.bits[index], updates.now.importance_exponent[index])
+
+        def update(index: Array, carry: Any) -> Any:
+            state, sampler, (slots, weight), sums = carry
+            batch = self.batch(state, replay, slots, weight)
+            state, losses = self.algorithm.update(state, batch, updates.at(index))
+            errors = jnp.sqrt(abs(losses.td)) if losses.errors is None else losses.errors
+            priorities = (errors / state.model.scale + LEAST_ERROR) ** exponent
+            sampler = sampler.reprioritized(slots, priorities)
+            # Each update draws for the next. Were the tree read before writing, XLA would copy it.
+            return state, sampler, draw(sampler, index + 1), sums + self._logged(losses, weight)
+
+        exponent = self.algorithm.settings.priority_exponent
+        carry = (state, replay.sampler, draw(replay.sampler, 0), sums)
+        state, sampler, _, sums = jax.lax.fori_loop(0, updates.count, update, carry)
+        return state, replay._replace(sampler=sampler), sums
+
+    def _in_blocks(
+        self, state: State, replay: Replay, updates: Updates, sums: Sums
+    ) -> tuple[State, Replay, Sums]:
+        most = len(updates.bits)
+        size = self.source.block_size(*updates.bits.shape)
+
+        def block(number: Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
+            first = number * size
+            own = (first + np.arange(size)) % most
+            now = updates.at(first)._replace(noise=updates.now.noise[own])
+            state, dealt = self.deal(carry[0], replay, updates.bits[own], now)
+
+            def update(index: Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
+                lesson = self.lesson(replay, dealt, index - first)
+                state, losses = self.algorithm.update(carry[0], lesson, updates.at(index))
+                return state, carry[1] + self._logged(losses, lesson.weight)
+
+            stop = jnp.minimum(first + size, updates.count)
+            return jax.lax.fori_loop(first, stop, update, (state, carry[1]))
+
+        state, sums = jax.lax.fori_loop(0, -(-updates.count // size), block, (state, sums))
+        return state, replay, sums
+
+    def _logged(self, losses: Losses, weight: Array) -> Sums:
+        own = (losses.figures.get(name, jnp.nan) for name in self.figures)
+        return jnp.array([(weight * losses.td).mean(), losses.q.mean(), *own], jnp.float32)
 
 
-def store_and_learn(
-    agent: Agent, ring: Ring, state: AgentState, replay: Replay, rows: Rows, updates: Updates
-) -> tuple[AgentState, Replay, Float[Array, "2"]]:
-    """Returns the sums of the loss and of the mean Q too. NaN weights make them NaN."""
-    replay = ring.add(replay, rows)
-    state = having_seen(agent, state, rows, updates.horizon, updates.has_learned)
-    learn = _learn_from_traces if agent.settings.trace else _learn_from_transitions
-    state, replay, sums = learn(agent, ring, state, replay, updates)
-    weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
-    return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
-
-
-def _learn_from_traces(
-    agent: Agent, ring: Ring, state: AgentState, replay: Replay, updates: Updates
-) -> tuple[AgentState, Replay, Float[Array, "2"]]:
-    """Targets are worked out for a block of updates at once, so each state is valued once."""
-    most = len(updates.bits)
-    size = traces.block_size(agent, most - 1)  # The last row is a spare that few rounds need.
-
-    def block(number: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
-        first = number * size
-        own = (first + np.arange(size)) % most
-        bits, noise = updates.bits[own], updates.noise[own]
-        tolerance = updates.schedule.trace_tolerance[first]
-        state, deal = traces.deal(agent, ring, carry[0], replay, bits, noise, tolerance)
-
-        def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
-            now, noise = jax.tree.map(lambda x: x[index], (updates.schedule, updates.noise))
-            lesson, weights = traces.lesson(ring, replay, deal, index - first)
-            state, losses = agent.learn(
-                carry[0], lesson, weights, noise, now.learning_rate, now.copy_target
-            )
-            return state, carry[1] + jnp.stack([losses.loss, losses.q])
-
-        stop = jnp.minimum(first + size, updates.count)
-        return jax.lax.fori_loop(first, stop, update, (state, carry[1]))
-
-    state, sums = jax.lax.fori_loop(0, -(-updates.count // size), block, (state, jnp.zeros(2)))
-    return state, replay, sums
-
-
-def _learn_from_transitions(
-    agent: Agent, ring: Ring, state: AgentState, replay: Replay, updates: Updates
-) -> tuple[AgentState, Replay, Float[Array, "2"]]:
-    Carry = tuple[AgentState, Uniform | Prioritized, tuple[Array, Array], Array]
-
-    def draw(sampler: Uniform | Prioritized, index: Array) -> tuple[Array, Array]:
-        return sampler.draw(updates.bits[index], updates.schedule.importance_exponent[index])
-
-    def update(index: Array, carry: Carry) -> Carry:
-        state, sampler, (slots, weights), sums = carry
-        now, noise = jax.tree.map(lambda x: x[index], (updates.schedule, updates.noise))
-        batch = ring.gather(replay, slots)
-        state, losses = agent.learn(
-            state, batch, weights, noise, now.learning_rate, now.copy_target
-        )
-        errors = losses.errors / state.model.scale + LEAST_ERROR
-        sampler = sampler.reprioritized(slots, errors**agent.settings.priority_exponent)
-        # Each update draws for the next. If it read the sum tree before writing, XLA would copy it.
-        return state, sampler, draw(sampler, index + 1), sums + jnp.stack([losses.loss, losses.q])
-
-    carry = (state, replay.sampler, draw(replay.sampler, 0), jnp.zeros(2))
-    state, sampler, _, sums = jax.lax.fori_loop(0, updates.count, update, carry)
-    return state, replay._replace(sampler=sampler), sums
+def _weight_of(real: Bool[Array, " batch"]) -> Float[Array, " batch"]:
+    return real / jnp.maximum(real.mean(), 1 / len(real))

@@ -1,6 +1,8 @@
 """Running totals of what training has seen."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +31,21 @@ class Totals:
     updates: int = 0
     loss: float = 0.0
     q: float = 0.0
+    figures: dict[str, float] = field(default_factory=dict)  # The algorithm's own.
+
+    def means(self, has_greedy: bool, alpha: float, figures: Sequence[str]) -> dict[str, float]:
+        """By their columns in the log. NaN where nothing was counted."""
+        sums = {
+            "return": (self.score, self.episodes),
+            "clipped_return": (self.clipped_score, self.episodes),
+            "loss": (self.loss, self.updates),
+            "mean_q": (self.q, self.updates),
+            "entropy": (self.entropy, self.steps),
+            "greedy_share": (self.greedy, self.steps if has_greedy else 0),
+            "alpha": (alpha, 1),
+            **{name: (self.figures.get(name, 0.0), self.updates) for name in figures},
+        }
+        return {name: total / count if count else math.nan for name, (total, count) in sums.items()}
 
 
 def tally(trajectory: Trajectory, running: np.ndarray, totals: Totals, steps: int) -> list[Episode]:

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from valuerl.agents.agent import Agent, AgentState
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.learning import State
+from valuerl.agents.models import Valuation
 from valuerl.arrays import Array
 from valuerl.networks.inputs import updated_scaler
 from valuerl.networks.network import Network
 from valuerl.networks.scaling import Horizon, RewardUnits
 from valuerl.replay.ring import Rows
-from valuerl.settings.resolve import Resolved
+from valuerl.settings.schema import Resolved
 
 
 def horizon_of(s: Resolved, shortest_terminated: int | None, longest: int) -> Horizon:
@@ -30,19 +32,19 @@ def horizon_of(s: Resolved, shortest_terminated: int | None, longest: int) -> Ho
 
 
 def having_seen(
-    agent: Agent, state: AgentState, rows: Rows, horizon: Horizon, has_learned: Bool[Array, ""]
-) -> AgentState:
+    algorithm: Algorithm, state: State, rows: Rows, horizon: Horizon, has_learned: Bool[Array, ""]
+) -> State:
     """The state with these rows counted in its scaling."""
-    leaves, old = agent.architecture.spaces.leaves, state.model.units
+    leaves, old = algorithm.spaces.leaves, state.model.units
     scalers = tuple(map(updated_scaler, leaves, state.model.scalers, rows.observation))
     model = replace(state.model, scalers=scalers)
     if old is None:
         return state._replace(model=model)
     new = old.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
-    new = replace(new, scale=jnp.maximum(new.scale, agent.fixed_alpha))
+    new = replace(new, scale=jnp.maximum(new.scale, algorithm.fixed_alpha))
 
     def converted(critic: Network) -> Network:
-        if not agent.architecture.center_rewards:
+        if not algorithm.settings.center_rewards:
             return replace(
                 critic, output=jax.tree.map(lambda x: x * _ratio(old, new), critic.output)
             )
@@ -50,6 +52,19 @@ def having_seen(
 
     critics, targets = (tuple(map(converted, each)) for each in (model.critics, state.targets))
     return state._replace(model=replace(model, critics=critics, units=new), targets=targets)
+
+
+def recentred(state: State, target: Valuation) -> tuple[State, Valuation]:
+    """Move the targets' mean into the rewards' centre, which leaves each whole target as it is.
+
+    A network that had to follow that mean would blur the small differences between actions.
+    """
+    units, (centred, steps_left) = state.model.units, target
+    if units is None or steps_left is None:
+        return state, target
+    shift = jnp.where(units.centred, centred.sum() / steps_left.sum().clip(1), 0)
+    model = replace(state.model, units=replace(units, centre=units.centre + shift))
+    return state._replace(model=model), Valuation(centred - shift * steps_left, steps_left)
 
 
 def _ratio(old: RewardUnits, new: RewardUnits) -> Array:

@@ -1,0 +1,73 @@
+"""What learning reads: windows of consecutive steps, and the transitions that follow from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from valuerl.arrays import Array, Mask, Observation
+from valuerl.replay.ring import Replay, Ring, Rows
+
+
+class Batch(NamedTuple):
+    observation: Observation
+    mask: Mask
+    action: Shaped[Array, "batch ..."]
+    weight: Float[Array, " batch"]  # Of each sample in the loss.
+    reward: Float[Array, " batch"]  # The discounted sum over the window.
+    discount: Float[Array, " batch"]  # γ to the window's length, or 0 after a termination.
+    next_observation: Observation
+    next_mask: Mask
+
+
+@dataclass(frozen=True)
+class Window:
+    """Step t leads from state t to state t + 1. Observations are gathered only on demand."""
+
+    reward: Float[Array, "time batch"]
+    discount: Float[Array, "time batch"]
+    real: Bool[Array, "time batch"]  # False for a reset, and past the newest row.
+    slots: Int[Array, "time+1 batch"]  # Of the states.
+    ring: Ring
+    rows: Rows
+
+    @staticmethod
+    def of(ring: Ring, replay: Replay, first: Int[Array, " batch"], length: int) -> "Window":
+        """The rows from each of these slots on, across the ends of episodes."""
+        rows, ahead = replay.rows, np.arange(-1, length)[:, None]
+        slots = ring.shift(first[None], ahead)
+        steps = slots[1:]
+        real = ~rows.first[steps] & (ahead[1:] <= ring.later_rows(replay, first)[None])
+        discount = ring.gamma * ~rows.terminated[steps]
+        return Window(rows.reward[steps], discount, real, slots, ring, rows)
+
+    def at_states(
+        self, function: Callable[[Observation, Mask, Array], Any], times: slice = slice(None)
+    ) -> Any:
+        """One call of function(observation, mask, action taken), with results as [time, batch]."""
+        slots = self.slots[times]
+        results = function(*decisions_in(self.ring, self.rows, slots.ravel()))
+        return jax.tree.map(lambda x: x.reshape(*slots.shape, *x.shape[1:]), results)
+
+    def transitions(self, weight: Float[Array, " batch"]) -> Batch:
+        """n-step transitions, each cut short at its episode's end or at the newest row."""
+        ring, rows, n = self.ring, self.rows, len(self.real)
+        ahead = np.arange(n)[:, None]
+        steps = jnp.where(self.real, n, ahead).min(0)
+        powers = ring.gamma ** np.arange(n + 1, dtype=np.float32)
+        reward = (jnp.where(ahead < steps[None], self.reward, 0) * powers[:-1, None]).sum(0)
+        last = ring.shift(self.slots[0], steps)
+        discount = jnp.where(rows.terminated[last], 0, jnp.asarray(powers)[steps])
+        now = decisions_in(ring, rows, self.slots[0])
+        return Batch(*now, weight, reward, discount, *ring.state(rows, last))
+
+
+def decisions_in(
+    ring: Ring, rows: Rows, slots: Int[Array, " batch"]
+) -> tuple[Observation, Mask, Shaped[Array, "batch ..."]]:
+    """The states in these slots, and the actions taken in them."""
+    return *ring.state(rows, slots), rows.action[ring.shift(slots, 1)]

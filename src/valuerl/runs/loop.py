@@ -1,0 +1,68 @@
+"""The one training loop. Runs that share it take each round together, and end or fail alone."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from valuerl.interrupts import Aborted, deferred_interrupts
+from valuerl.runs.assignments import Assignment
+from valuerl.runs.device import on_device
+from valuerl.runs.runner import Runner
+from valuerl.training import trainee
+from valuerl.training.trainer import Trainer
+
+
+def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None]:
+    """Returns what stopped each run, if anything did. Their settings differ in the seed alone."""
+    errors: list[BaseException | None] = [None] * len(assignments)
+    going: dict[int, Runner] = {}
+
+    def attempt(places: list[int], action: Callable[[], object]) -> None:
+        """Its error ends these runs, before a further round can change their state."""
+        try:
+            if places:
+                action()
+        except Aborted:
+            raise
+        except BaseException as error:
+            for place in places:
+                errors[place] = error
+                if runner := going.pop(place, None):
+                    _salvage(runner, error)
+
+    def begin(place: int) -> None:
+        runner = Runner(assignments[place], trainer, place, poll, stack)
+        runner.open()
+        going[place] = runner
+
+    def catch_up(place: int) -> None:
+        if not going[place].wants_a_round():
+            del going[place]
+
+    def for_each(action: Callable[[int], object]) -> None:
+        for place in list(going):
+            attempt([place], partial(action, place))
+
+    def for_all(action: Callable[[list[trainee.Trainee]], None]) -> None:
+        attempt(list(going), partial(action, [runner.trainee for runner in going.values()]))
+
+    plan = max((one.plan for one in assignments), key=lambda plan: plan.replay_bytes)
+    with ExitStack() as stack:
+        stack.enter_context(on_device(plan.record, plan.replay_bytes, len(assignments)))
+        poll = stack.enter_context(deferred_interrupts())
+        trainer = Trainer(plan.learner, plan.source, len(assignments), stack)
+        for place in range(len(assignments)):
+            attempt([place], partial(begin, place))
+        while going:
+            for_each(catch_up)
+            for_all(trainee.collect)
+            for_each(lambda place: going[place].count_round())
+            for_all(trainee.learn)
+    return errors
+
+
+def _salvage(runner: Runner, error: BaseException) -> None:
+    try:
+        runner.salvage(error)
+    except Exception as failure:
+        error.add_note(f"Saving the run failed too: {failure}")

@@ -1,0 +1,191 @@
+"""One run's part in training: its clock, its place on the axis, and what a checkpoint holds."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+
+from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.models import Model
+from valuerl.envs.base import Source
+from valuerl.errors import RunError, UsageError
+from valuerl.networks.pytree import by_name, from_named, misfit, to_named
+from valuerl.replay.ring import Replay, Rows
+from valuerl.seeds import Stream, generator
+from valuerl.spaces.described import Step
+from valuerl.training import schedules
+from valuerl.training.collection import Trajectory, request
+from valuerl.training.learner import Sums
+from valuerl.training.tally import Episode, Totals, tally
+from valuerl.training.trainer import Trainer, TrainingState, Work
+from valuerl.training.units import horizon_of
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Clock:
+    rounds: int = 0
+    steps: int = 0
+    updates: int = 0
+    updates_due: int = 0  # Ahead of `updates` if learning paused to refill a dropped replay.
+    refill_until: int = 0
+    longest_episode: int = 0
+    shortest_terminated: int | None = None
+    totals: Totals = field(default_factory=Totals)
+
+
+class Trainee:
+    """A round is `collect`, each run's `count`, and `learn`.
+
+    An error in collecting costs only the episodes under way. One in learning leaves weights, replay
+    and clock that don't belong together, and then only `older_model` is sound.
+    """
+
+    work: Work
+    collected: Trajectory | Exception
+
+    def __init__(
+        self, trainer: Trainer, place: int, algorithm: Algorithm, source: Source, closing: ExitStack
+    ) -> None:
+        self.trainer, self.place, self.algorithm = trainer, place, algorithm
+        s, self.ring = algorithm.settings, trainer.learner.ring
+        self.clock, self._running = Clock(), np.zeros((s.num_envs, 4))
+        self.is_whole = self.knows_episodes = True
+        self.older_model_has_learned = False
+        agent = jax.device_put(algorithm.init(generator(s.seed, Stream.WEIGHTS)))
+        self._noise_size = algorithm.noise_size(agent.model)
+        trainer.put(place, TrainingState(agent, agent.model, jax.jit(self.ring.empty)()))
+        trainer.collector.join(place, s.seed, source, closing)
+
+    @property
+    def model(self) -> Model:
+        self.settle()
+        return self._own(self.trainer.state.agent.model)
+
+    @property
+    def older_model(self) -> Model:
+        return self._own(self.trainer.state.older_model)
+
+    @property
+    def replay(self) -> Replay:
+        self.settle()
+        return self._own(self.trainer.state.replay)
+
+    def settle(self) -> None:
+        self.trainer.settle()
+        if not self.is_whole:
+            raise RunError(
+                f"At step {self.clock.steps:,}, the loss is NaN or infinite. A lower "
+                "learning_rate, max_grad_norm, normalize or smaller rewards may help."
+            )
+
+    def count(self) -> list[Episode]:
+        """Count the steps that were collected, and plan the updates that fall due."""
+        s, clock, trajectory = self.algorithm.settings, self.clock, self.collected
+        if isinstance(trajectory, Exception):
+            raise trajectory
+        self.settle()
+        self.is_whole, self.older_model_has_learned = False, clock.updates > 0
+        trajectory.action[trajectory.steps.first] = 0  # A reset ignored it.
+        episodes = tally(trajectory, self._running, clock.totals, clock.steps)
+        clock.steps += (new_steps := int((~trajectory.steps.first).sum()))
+        self._note_lengths(trajectory.steps, episodes)
+
+        first, clock.updates_due = clock.updates_due, schedules.updates_due(s, clock.steps)
+        due = range(first, clock.updates_due if clock.steps >= clock.refill_until else first)
+        horizon = horizon_of(s, clock.shortest_terminated, clock.longest_episode)
+        rng = generator(s.seed, Stream.LEARNING, clock.rounds)
+        updates = self.trainer.learner.plan(due, new_steps, self._noise_size, horizon, rng)
+        rows = Rows.of(trajectory.action, trajectory.steps, s.clip_rewards)
+        self.work = Work(rows, updates, self._learned)
+        clock.rounds += 1
+        clock.updates += len(due)
+        clock.totals.updates += len(due)
+        return episodes
+
+    def saved(self) -> tuple[Arrays, dict[str, Any]]:
+        """All but the replay."""
+        self.settle()
+        episodes = {}
+        if self.knows_episodes:  # Environments that have failed may be mid-step, dead or hung.
+            self.knows_episodes = False
+            episodes = self.trainer.collector.snapshot(self.place)
+            self.knows_episodes = True
+        arrays = {
+            **to_named(self._own(self.trainer.state.agent), "agent."),
+            **to_named(self.older_model, "older_model."),
+            **to_named(episodes, "envs."),
+            "running": self._running,
+        }
+        return arrays, {"clock": asdict(self.clock)}
+
+    def restore(self, arrays: Arrays, facts: dict[str, Any], replay: Replay | None) -> None:
+        own = self._own(self.trainer.state.agent)
+        stored = {name: x for name, x in arrays.items() if name.startswith("agent.")}
+        if difference := misfit(stored, by_name(own, "agent.")):
+            raise UsageError(f"This run's algorithm, network or optimizer changed: {difference}.")
+        self.clock = Clock(**facts["clock"] | {"totals": Totals(**facts["clock"]["totals"])})
+        self._running = arrays["running"].copy()
+        agent = from_named(own, arrays, "agent.")
+        older_model = from_named(own.model, arrays, "older_model.")
+        self.trainer.put(self.place, TrainingState(agent, older_model, replay or self.replay))
+
+    def continue_episodes(self, arrays: Arrays, has_replay: bool) -> str | None:
+        """After `restore`. Returns a sentence on whatever could not go on as it was."""
+        s = self.algorithm.settings
+        envs = {n.removeprefix("envs."): x for n, x in arrays.items() if n.startswith("envs.")}
+        if has_replay and envs:
+            cut = self.trainer.collector.restore(self.place, envs, self.clock.rounds)
+            cause = f"{cut} episodes could not be repeated from their seed"
+            return f"{cause}. They count as truncated, and new ones begin." if cut else None
+        self.trainer.collector.restart(self.place, self.clock.rounds)
+        if has_replay:
+            return (
+                "An error cut the episodes under way. They count as truncated, and new ones begin."
+            )
+        refill = max(s.warmup_steps, s.batch_size)
+        self.clock.refill_until = self.clock.steps + refill
+        return (
+            f"The replay was dropped. New episodes begin, and refill it for {refill:,} steps "
+            "before learning goes on."
+        )
+
+    def _own(self, tree: Any) -> Any:
+        return self.trainer.axis.pick(tree, self.place)
+
+    def _note_lengths(self, steps: Step, episodes: list[Episode]) -> None:
+        clock, lengths = self.clock, [episode.length for episode in episodes]
+        clock.longest_episode = max(clock.longest_episode, int(self._running[:, 2].max()), *lengths)
+        terminated = compress(lengths, steps.terminated[steps.terminated | steps.truncated])
+        known = filter(None, [clock.shortest_terminated, *terminated])
+        clock.shortest_terminated = min(known, default=None)
+
+    def _learned(self, sums: Sums) -> None:
+        totals, (loss, q, *own) = self.clock.totals, sums.tolist()
+        self.is_whole = bool(np.isfinite(loss))
+        totals.loss += loss
+        totals.q += q
+        for name, value in zip(self.trainer.learner.figures, own, strict=True):
+            totals.figures[name] = totals.figures.get(name, 0.0) + value
+
+
+def collect(trainees: Sequence[Trainee]) -> None:
+    """For runs of one trainer. Each one's `count` raises whatever its environments did."""
+    requests = {}
+    for one in trainees:
+        model = one.older_model if one.algorithm.settings.overlap else one.model
+        requests[one.place] = request(one.algorithm, model, one.clock.rounds, one.clock.steps)
+        one.knows_episodes = False
+    outcomes = trainees[0].trainer.collector.collect(requests)
+    for one in trainees:
+        one.collected = outcomes[one.place]
+        one.knows_episodes = isinstance(one.collected, Trajectory)
+
+
+def learn(trainees: Sequence[Trainee]) -> None:
+    trainees[0].trainer.learn({one.place: one.work for one in trainees})
