@@ -16,6 +16,7 @@ ALGORITHMS = {
     "munchausen": "rules:Munchausen",
     "discrete-sac": "discrete_sac:DiscreteSAC",
     "sac": "sac:SAC",
+    "td3": "td3:TD3",
 }
 
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
