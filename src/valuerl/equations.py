@@ -139,6 +139,14 @@ def quantile_loss(quantiles: Float[Array, " n"], targets: Float[Array, " m"]) ->
     return quantile_huber(quantiles, midpoints(len(quantiles)), targets).sum() / len(targets)
 
 
+def truncation_weights(values: Float[Array, "*batch n"], dropped: int) -> Float[Array, "*batch n"]:
+    """0 for the highest values, and equal shares of 1 for the rest. Ranks cost less than a sort."""
+    place = np.arange(n := values.shape[-1]).reshape(*[1] * (values.ndim - 1), n)
+    own, other = values[..., :, None], values[..., None, :]
+    above = (other > own) | ((other == own) & (place[..., None, :] > place[..., :, None]))
+    return (above.sum(-1) >= dropped) / (n - dropped)
+
+
 def project(
     points: Float[Array, " m"], masses: Float[Array, " m"], support: Float[Array, " n"]
 ) -> Float[Array, " n"]:

@@ -17,6 +17,7 @@ ALGORITHMS = {
     "discrete-sac": "discrete_sac:DiscreteSAC",
     "sac": "sac:SAC",
     "td3": "td3:TD3",
+    "tqc": "tqc:TQC",
 }
 
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
