@@ -14,6 +14,7 @@ ALGORITHMS = {
     "rainbow": "rules:Rainbow",
     "qr-dqn": "rules:QuantileDQN",
     "munchausen": "rules:Munchausen",
+    "iqn": "iqn:IQN",
     "pqn": "pqn:PQN",
     "discrete-sac": "discrete_sac:DiscreteSAC",
     "sac": "sac:SAC",
