@@ -17,6 +17,7 @@ PAPER_A = {
     "steps": 48_000,
 }
 EVERY_STEP = PAPER_A | {"steps_per_update": 1, "steps": 5_000}
+BOX = EVERY_STEP | {"steps": 2_500}
 ATARI = {
     "algo": "dqn",
     "batch_size": 32,
@@ -44,7 +45,9 @@ WORKLOADS = {
         "LunarLander-v3", PAPER_A | {"simulator": "envpool"}, (64, 256), AS_IN_PRESET
     ),
     "every-step": Workload("LunarLander-v3", EVERY_STEP, (16, 64)),
-    "sac": Workload("Pendulum-v1", EVERY_STEP | {"algo": "sac", "steps": 2_500}, (16, 64)),
+    "sac": Workload("Pendulum-v1", BOX | {"algo": "sac"}, (16, 64)),
+    "td3": Workload("Pendulum-v1", BOX | {"algo": "td3"}, (16, 64)),
+    "tqc": Workload("Pendulum-v1", BOX | {"algo": "tqc"}, (16, 64), peers=("sbx",)),
     "atari": Workload(GAME, ATARI, (4, 16), peers=("stable_baselines3",)),
     "atari-2-cores": Workload(GAME, ATARI, (8,), cores=2, peers=("stable_baselines3",)),
 }

@@ -1,7 +1,9 @@
 """Writes settings.md from the code. A test fails while the two differ."""
 
 from pathlib import Path
+from typing import get_args
 
+from valuerl.agents import catalog
 from valuerl.settings import recipes
 from valuerl.settings.schema import Settings
 
@@ -18,6 +20,15 @@ Counts of steps are real environment transitions, summed over the parallel envir
 
 Explicit settings win over a preset, and a preset over the defaults. A setting that the run would
 ignore is an error. A run's `run.json` holds every setting that it used.
+"""
+OWN = """
+## Each algorithm's own
+
+`valuerl train --algo NAME --help` lists them too. `auto` takes those of the algorithm that it
+builds on.
+
+| Setting | Meaning | Taken by | Unless set below |
+|---|---|---|---|
 """
 DEFAULTS = """
 ## Defaults
@@ -46,12 +57,38 @@ def table(columns, names):
 
 
 def recipe_table(columns):
-    names = [
-        name
-        for name in ("base", *Settings.model_fields)
-        if any(name in c for c in columns.values())
-    ]
-    return table(columns, names)
+    every = ("builds_on", *Settings.model_fields, *catalog.built_in_fields())
+    return table(columns, [name for name in every if any(name in c for c in columns.values())])
+
+
+def row(name, field, has_recipe=False, *more):
+    derived = "Default:" in field.description or field.default is None
+    default = "" if derived or has_recipe else f"`{field.default}`"
+    cells = f"`{name}`", field.description.replace("|", "&#124;"), *more, default
+    return f"| {' | '.join(cells)} |\n"
+
+
+def own_settings():
+    """Each field once, with the algorithms that take it."""
+    takers = {}
+    for algo in recipes.ALGORITHMS:
+        for name, field in catalog.built_in(algo).model_fields.items():
+            takers.setdefault(row(name, field, False, "{}"), []).append(algo)
+    return OWN + "".join(text.replace("{}", ", ".join(algos)) for text, algos in takers.items())
+
+
+def named_defaults():
+    """What each class says itself, on top of its parent."""
+    rows = []
+    classes = [catalog.built_in(algo) for algo in recipes.ALGORITHMS]
+    for cls in dict.fromkeys(parent for heir in classes for parent in catalog.lineage(heir)):
+        own = dict(vars(cls).get("defaults", {}))
+        kinds = {f" on *{kind}*": own.pop(kind) for kind in get_args(recipes.Kind) if kind in own}
+        heirs = ", ".join(catalog.name_of(heir) for heir in classes if issubclass(heir, cls))
+        for where, recipe in ({"": own} | kinds).items():
+            values = [f"`{name}` {shown(x)}" for name, x in recipe.items() if x is not None]
+            rows += [f"| {heirs}{where} | {', '.join(values)} |\n"] if values else []
+    return "| Algorithms | Defaults. A later row wins |\n|---|---|\n" + "".join(rows)
 
 
 def page():
@@ -60,19 +97,17 @@ def page():
         if field.title != group:
             group = field.title
             text += f"\n## {group}\n\n| Setting | Meaning | Unless set below |\n|---|---|---|\n"
-        derived = "Default:" in field.description or field.default is None
         in_recipes = name in recipes.SHARED or all(name in r for r in recipes.TEXTBOOK.values())
-        default = "" if derived or in_recipes else f"`{field.default}`"
-        text += f"| `{name}` | {field.description.replace('|', '&#124;')} | {default} |\n"
+        text += row(name, field, in_recipes)
+    text += own_settings()
     textbook = {kind: recipes.SHARED | recipe for kind, recipe in recipes.TEXTBOOK.items()}
-    named = {name: recipe for name, recipe in recipes.ALGORITHMS.items() if recipe}
-    for title, columns in [
-        (DEFAULTS + "\n### Every algorithm", textbook),
-        ("\n### What `auto` adds", recipes.AUTO),
-        ("\n### What a name adds", named),
-        ("\n### Presets", recipes.PRESETS),
+    for title, content in [
+        (DEFAULTS + "\n### Every algorithm", recipe_table(textbook)),
+        ("\n### What a name adds", named_defaults()),
+        ("\n### What `auto` adds", recipe_table(recipes.AUTO)),
+        ("\n### Presets", recipe_table(recipes.PRESETS)),
     ]:
-        text += f"{title}\n\n{recipe_table(columns)}"
+        text += f"{title}\n\n{content}"
     return text
 
 

@@ -44,13 +44,39 @@ def train(env, base=TINY, **settings):
 
 
 @contextmanager
-def trainer_for(env, **settings):
+def trainee_for(env, **settings):
     from valuerl.runs.plan import plan_new
+    from valuerl.training.trainee import Trainee
     from valuerl.training.trainer import Trainer
 
     plan = plan_new(env, TINY | settings)
     with ExitStack() as stack:
-        yield Trainer(plan.agent, plan.source, stack)
+        trainer = Trainer(plan.learner, plan.source, 1, stack)
+        yield Trainee(trainer, 0, plan.algorithm, plan.source, stack)
+
+
+def one_round(one):
+    from valuerl.training import trainee
+
+    trainee.collect([one])
+    episodes = one.count()
+    trainee.learn([one])
+    one.settle()
+    return episodes
+
+
+def transitions(ring, replay, slots, n_step=1):
+    from valuerl.replay.windows import Window
+
+    return Window.of(ring, replay, slots, n_step).transitions(None)
+
+
+def blank_model(spaces, family="dqn", **parts):
+    from valuerl.agents.catalog import built_in
+
+    kind = built_in(family).learns
+    architecture = kind.architecture_class()(family=family, spaces=spaces, **parts)
+    return kind.create(architecture, np.random.default_rng(0))
 
 
 def log(run, name):

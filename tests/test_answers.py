@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from probes import train, trainer_for
+from probes import one_round, train, trainee_for
 
 import valuerl
-from valuerl.agents.models import create_model
 from valuerl.cli.options import given_settings
 from valuerl.cli.parser import build_parser
 from valuerl.envs.native import NativePool
@@ -59,7 +58,7 @@ def after_a_step(make):
 
 def untrained(make, **settings):
     plan = plan_new(make, {"hidden": (4,)} | settings)
-    return Policy(create_model(plan.agent.architecture, np.random.default_rng(0)), plan.conditions)
+    return Policy(plan.algorithm.create_model(np.random.default_rng(0)), plan.conditions)
 
 
 @pytest.mark.parametrize(
@@ -234,8 +233,8 @@ def test_a_mask_in_a_gymnax_observation_holds():
         def observation_space(self, params):
             return spaces.Dict({"action_mask": spaces.Box(0, 1, (3,))})
 
-    with trainer_for(Guarded(), simulator="gymnax", warmup_steps=600) as trainer:
-        assert {episode[1] for episode in trainer.round()} == {3}
+    with trainee_for(Guarded(), simulator="gymnax", warmup_steps=600) as trainer:
+        assert {episode[1] for episode in one_round(trainer)} == {3}
 
 
 @pytest.mark.parametrize("form", [property, lambda method: method, lambda _: [1, 0, 1]])
@@ -370,7 +369,9 @@ def test_envpool_scores_an_id_that_gymnasium_has_retired():
     ],
 )
 def test_the_environment_may_follow_any_option(words, expected):
-    arguments, others = build_parser()[0].parse_known_args(["train", *words.split(), "m:Env-v0"])
+    arguments, others = build_parser(["train"])[0].parse_known_args(
+        ["train", *words.split(), "m:Env-v0"]
+    )
     assert (arguments.target, given_settings(arguments, others)) == ("m:Env-v0", expected)
 
 

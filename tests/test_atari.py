@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.envs.registration import EnvSpec
-from probes import log, train, trainer_for
+from probes import log, one_round, train, trainee_for, transitions
 
 import valuerl
 from valuerl.envs.source import find_source
@@ -28,8 +28,8 @@ def test_mutual_ddqn_trains_resumes_and_acts_on_a_real_game():
 
 def test_each_sampled_stack_is_the_one_the_actor_saw():
     settings = {"env_kwargs": SHORT, "num_envs": 2, "replay_size": 64, "round_steps": 16}
-    with trainer_for("ALE/AirRaid-v5", algo="dqn", warmup_steps=600, batch_size=1, **settings) as t:
-        pool, seen = t.collector._pool, set()
+    with trainee_for("ALE/AirRaid-v5", algo="dqn", warmup_steps=600, batch_size=1, **settings) as t:
+        pool, seen = t.trainer.collector._pools[0], set()
         step = pool.step
 
         def recording(actions):
@@ -39,10 +39,9 @@ def test_each_sampled_stack_is_the_one_the_actor_saw():
             seen.update((a.tobytes(), b.tobytes()) for a, b, first in pairs if not first)
 
         pool.step = recording
-        assert sum(len(t.round()) for _ in range(7)) >= 2
-        t.settle()
+        assert sum(len(one_round(t)) for _ in range(7)) >= 2
     slots, _ = t.replay.sampler.draw(np.arange(64, dtype=np.uint32), 1.0)
-    batch = jax.device_get(jax.jit(t.ring.gather)(t.replay, slots))
+    batch = jax.device_get(jax.jit(transitions, static_argnums=0)(t.ring, t.replay, slots))
     pairs = zip(batch.observation[0], batch.next_observation[0], strict=True)
     assert {(a.tobytes(), b.tobytes()) for a, b in pairs} <= seen
     assert not batch.observation[0][:, 0].any((1, 2)).all()

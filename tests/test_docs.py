@@ -38,11 +38,11 @@ def test_python_blocks_run(page):
 
 
 def test_commands_parse_studies_check_and_links_lead_somewhere():
-    parser, _ = build_parser()
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
             if line.startswith("valuerl "):
-                assert parser.parse_args(shlex.split(line, comments=True)[1:]).target
+                words = shlex.split(line, comments=True)[1:]
+                assert "--help" in words or build_parser(words)[0].parse_args(words).target
         for text in blocks(page, "toml"):
             assert plan_jobs(read_study(tomllib.loads(text)))[0]
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

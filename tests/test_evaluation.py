@@ -17,9 +17,9 @@ from valuerl.runs.plan import plan_new
 def policy_of(env, *qs, algo="dqn", **settings):
     plan = plan_new(env, {"algo": algo, "hidden": (), **settings})
     qs = [np.nan_to_num(np.array(q, float), neginf=-99) for q in qs]
-    actor = table(*qs[0] / settings["alpha"]) if algo == "discrete-sac" else None
-    model = plan.agent.init(np.random.default_rng(0)).model
-    model = replace(model, critics=tuple(table(*q) for q in qs), actor=actor)
+    actor = {"actor": table(*qs[0] / settings["alpha"])} if algo == "discrete-sac" else {}
+    model = plan.algorithm.create_model(np.random.default_rng(0))
+    model = replace(model, critics=tuple(table(*q) for q in qs), **actor)
     return valuerl.Policy(model, plan.conditions)
 
 

@@ -11,10 +11,10 @@ import onnxruntime
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space
+from probes import blank_model
 
-from valuerl.agents.models import Architecture, create_model
 from valuerl.errors import RunError, UsageError
-from valuerl.networks.heads import CategoricalHead, QuantileHead, ScalarHead
+from valuerl.networks.heads import CategoricalHead, QuantileHead
 from valuerl.policy import Conditions, Policy
 from valuerl.shipping import export as exporting
 from valuerl.shipping import graph
@@ -64,6 +64,14 @@ CASES = {
         {"family": "discrete-sac", "critics": 2, "soft": True, "masked": True, "normalize": True},
     ),
     "SAC, lopsided float64": (VECTOR, LOPSIDED, {"family": "sac", "critics": 2, "soft": True}),
+    "TD3": (VECTOR, LOPSIDED, {"family": "td3", "critics": 2, "scale_rewards": True}),
+    "TQC": (VECTOR, LOPSIDED, {"family": "tqc", "critics": 2, "atoms": 5, "soft": True}),
+    "IQN": (
+        VECTOR,
+        Discrete(3),
+        {"family": "iqn", "acting_atoms": 4, "cvar": 0.5, "dueling": True},
+    ),
+    "PQN": (Box(0, 1, (6, 6, 2), bool), Discrete(3), {"layer_norm_images": True}),
     "SAC, whole actions": (Box(-1, 1, ()), Box(-40, 90, (2, 2), np.int16), {"family": "sac"}),
     "Nature CNN, channels first": (Box(0, 255, (4, 40, 36), np.uint8), Discrete(18), {}),
     "small CNN, stacked colour": (Box(0, 1, (2, 7, 9, 3)), Discrete(2), {}),
@@ -77,9 +85,7 @@ CASES = {
 
 def policy_for(observations, actions, masked=False, **parts):
     spaces = Spaces(describe_observations(observations), describe_actions(actions, masked))
-    usual = {"family": "q", "head": ScalarHead("huber"), "hidden": (16, 8)}
-    rng = np.random.default_rng(0)
-    model = create_model(Architecture(spaces=spaces, **usual | parts), rng)
+    model, rng = blank_model(spaces, **{"hidden": (16, 8)} | parts), np.random.default_rng(0)
     # Fresh scalers and norms change nothing, so leaving them out would go unseen.
     model = jax.tree.map(lambda x: x + rng.uniform(-0.1, 0.1, x.shape).astype(x.dtype), model)
     return Policy(model, Conditions())

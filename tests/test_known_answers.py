@@ -166,8 +166,9 @@ def test_the_presets_scale_nothing(preset):
 )
 def test_auto_sums_no_rewards_where_it_has_no_trace(part):
 
-    s = plan_new("CartPole-v1", part).record.settings
-    assert (s.trace, s.n_step, s.advantage_learning) == (0, 1, 0)
+    algorithm = plan_new("CartPole-v1", part).algorithm
+    s = algorithm.settings
+    assert (s.trace, s.n_step, algorithm.advantage_learning) == (0, 1, 0)
 
 
 class Codes(gym.Env):

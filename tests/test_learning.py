@@ -12,6 +12,7 @@ from pytest import approx
 import valuerl
 
 WIDE = {"epsilon_final": 1.0}
+ROLLOUTS = {"tau": None, "steps_per_update": None, "round_steps": 64, "epochs": 32}
 
 
 def q_table(policy, states):
@@ -28,6 +29,8 @@ def q_table(policy, states):
         ("softq", {"alpha": 0.7}),
         ("softq", {"alpha": 0.7, "temperature_start": 10, "temperature_final": 3}),
         ("discrete-sac", {"alpha": 0.7}),
+        ("iqn", WIDE | {"acting_atoms": 8, "dueling": True}),
+        ("pqn", WIDE | ROLLOUTS | {"trace": 0}),
     ],
 )
 def test_q_matches_value_iteration_under_a_time_limit(algo, settings):
@@ -38,15 +41,48 @@ def test_q_matches_value_iteration_under_a_time_limit(algo, settings):
     assert q_table(run.policy, 3)[legal] == approx(exact[legal], abs=0.02)
 
 
-def test_a_time_limit_is_no_ending_and_termination_wins():
-    loop = partial(Table, [[(0, 1)], [(1, 1)]], limit=3, starts=[0])
-    assert q_table(train(loop, CONVERGE, algo="dqn", gamma=0.9).policy, 2).ravel() == approx(
-        [9, 10], abs=0.02
-    )
-    both = partial(Table, [[(0, 1)], [(1, None)]], limit=2, starts=[0])
-    assert q_table(train(both, CONVERGE, algo="dqn", gamma=0.9).policy, 2).ravel() == approx(
-        [0.9, 1], abs=0.02
-    )
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("dqn", {}),
+        ("iqn", {"acting_atoms": 8}),
+        ("pqn", ROLLOUTS),
+        ("td3", {}),
+        ("tqc", {"alpha": 1e-6, "atoms": 5, "dropped_atoms": 1}),
+    ],
+)
+def test_a_time_limit_is_no_ending_and_termination_wins(algo, settings):
+    def values(moves, limit):
+        is_box = algo in ("td3", "tqc")
+        env = partial(AnyAction if is_box else Table, moves, limit=limit, starts=[0])
+        policy = train(env, CONVERGE | settings, algo=algo, gamma=0.9).policy
+        states = np.arange(2)
+        return policy.q_values(states, policy.act(states) if is_box else None).ravel()
+
+    assert values([[(0, 1)], [(1, 1)]], 3) == approx([9, 10], abs=0.02)
+    assert values([[(0, 1)], [(1, None)]], 2) == approx([0.9, 1], abs=0.02)
+
+
+class AnyAction(Table):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.action_space = spaces.Box(-1, 1, (1,))
+
+    def step(self, action):
+        return super().step(0)
+
+
+def test_iqn_learns_a_gamble_and_shuns_it_under_cvar():
+    class Gamble(Table):
+        def step(self, action):
+            state, reward, *others = super().step(action)
+            return state, reward or self.np_random.uniform(0, 100), *others
+
+    env = partial(Gamble, [[(0, None), (30, None)]])
+    settings = CONVERGE | WIDE | {"algo": "iqn", "hidden": (16, 16), "learning_rate": 0.005}
+    neutral, averse = (train(env, settings, cvar=cvar).policy for cvar in (1, 0.3))
+    assert averse.q_values(0) == approx([50, 30], abs=3)
+    assert (neutral.act(0), averse.act(0)) == (0, 1)
 
 
 PARTS = {
@@ -116,10 +152,11 @@ def test_learned_alpha_settles_at_the_target_entropy_despite_forced_moves():
     assert float(log(run, "training")[-1]["alpha"]) == approx(0.347, abs=0.03)
 
 
-def test_sac_finds_the_optimum_within_lopsided_bounds():
+@pytest.mark.parametrize("algo", ["sac", "td3", "tqc"])
+def test_the_optimum_within_lopsided_bounds_is_found(algo):
     box = spaces.Box(np.array([0, -5], "f4"), np.array([1, -1], "f4"))
     env = partial(Bandit, box, lambda a, _: -((a[0] - 0.2) ** 2) * 16 - (a[1] + 4) ** 2)
-    policy = valuerl.load(train(env, CONVERGE, algo="sac", steps=4000, learning_rate=0.01))
+    policy = valuerl.load(train(env, CONVERGE, algo=algo, steps=4000, learning_rate=0.01))
     assert policy.act(0) == approx([0.2, -4], abs=0.1)
     assert policy.q_values(0, [0.2, -4]) > policy.q_values(0, [0.4, -3]) + 0.5
 

@@ -4,18 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.extend.core import subjaxprs
-from probes import Counter, trainer_for
+from probes import Counter, one_round, trainee_for, transitions
 from pytest import approx
 
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Ring
 from valuerl.replay.samplers import Prioritized
+from valuerl.replay.sources import Rollout
 from valuerl.spaces.actions import DiscreteActions
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
-from valuerl.training.learner import plan_updates
 
-add, gather = jax.jit(Ring.add, static_argnums=0), jax.jit(Ring.gather, static_argnums=0)
+add, gather = jax.jit(Ring.add, static_argnums=0), jax.jit(transitions, static_argnums=(0, 3))
 draw = jax.jit(lambda sampler, bits: sampler.draw(bits, 1.0))
 ENDLESS = Horizon(np.float32(100), np.float32(0))
 # Spread evenly over the range, and with a prime stride also over its remainders.
@@ -41,7 +41,7 @@ def rows_of(ring, endings):
     return rows
 
 
-def naive_transitions(ring, rows, time):
+def naive_transitions(ring, rows, time, n_step):
     """From plain lists of episodes."""
     transitions = set()
     for env in range(ring.num_envs):
@@ -55,7 +55,7 @@ def naive_transitions(ring, rows, time):
             for i, (t, number) in enumerate(episode):
                 if i == 0 or t < time - -(-ring.size // ring.num_envs):
                     continue
-                window = episode[i : i + ring.n_step]
+                window = episode[i : i + n_step]
                 reward = sum(r * ring.gamma**k for k, (_, r) in enumerate(window))
                 discount = 0 if rows.terminated[window[-1][0], env] else ring.gamma ** len(window)
                 before, after = (
@@ -74,15 +74,15 @@ def naive_transitions(ring, rows, time):
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_replay_equals_a_naive_list(stack, size, envs, n_step, chunk, prioritized, data):
-    ring = ring_of(stack, size, envs, n_step, 0.5, prioritized)
+    ring = ring_of(stack, size, envs, 0.5, prioritized)
     row = st.lists(st.sampled_from([0, 0, 0, 0, 1, 2]), min_size=envs, max_size=envs)
     rows = rows_of(ring, data.draw(st.lists(row, min_size=36, max_size=36)))
     replay = jax.jit(Ring.empty, static_argnums=0)(ring)
     for time in range(chunk, 37, chunk):
         replay = add(ring, replay, jax.tree.map(lambda x, t=time: x[t - chunk : t], rows))
-        if expected := naive_transitions(ring, rows, time):
+        if expected := naive_transitions(ring, rows, time, n_step):
             slots, counts = np.unique(draw(replay.sampler, BITS)[0], return_counts=True)
-            b = jax.device_get(gather(ring, replay, np.resize(slots, 32)))
+            b = jax.device_get(gather(ring, replay, np.resize(slots, 32), n_step))
             stacks = (
                 map(tuple, x[0].reshape(32, -1).tolist())
                 for x in (b.observation, b.next_observation)
@@ -94,15 +94,15 @@ def test_replay_equals_a_naive_list(stack, size, envs, n_step, chunk, prioritize
 
 @pytest.mark.parametrize(("ending", "targets"), [(2, [4, 6, 8]), (1, [3, 4, 4])])
 def test_n_step_windows_stop_at_an_ending(ending, targets):
-    ring = ring_of(1, 10, 1, 3, 0.5)
+    ring = ring_of(1, 10, 1, 0.5)
     rows = rows_of(ring, [[0], [0], [0], [ending], [0], [0]])
     rows.reward[:, 0] = 0, 1, 2, 4, 0, 99
-    batch = gather(ring, add(ring, ring.empty(), rows), np.array([1, 2, 3]))
+    batch = gather(ring, add(ring, ring.empty(), rows), np.array([1, 2, 3]), 3)
     assert (batch.reward + batch.discount * 8).tolist() == targets
 
 
 def test_priorities():
-    ring = ring_of(1, 1000, 1, 1, 0.5, True)
+    ring = ring_of(1, 1000, 1, 0.5, True)
     rows = rows_of(ring, [[0]] * 3)
     replay = add(ring, ring.empty(), rows)
     sampler = replay.sampler.reprioritized(np.array([1, 2]), np.array([1.0, 3.0]))
@@ -121,12 +121,11 @@ def test_the_sum_tree_is_as_deep_as_the_log_of_its_size():
 def test_training_samples_only_real_successions_even_from_a_reused_array():
     replays = []
     for reuse in (False, True):
-        with trainer_for(
+        with trainee_for(
             lambda reuse=reuse: Counter(reuse), algo="dqn", replay_size=128
         ) as trainer:
             for _ in range(12):
-                trainer.round()
-            trainer.settle()
+                one_round(trainer)
         replays.append(trainer.replay)
     jax.tree.map(np.testing.assert_array_equal, *replays)
     batch = gather(trainer.ring, trainer.replay, draw(trainer.replay.sampler, BITS)[0])
@@ -134,19 +133,19 @@ def test_training_samples_only_real_successions_even_from_a_reused_array():
     assert trainer.clock.steps < 12 * 32
 
 
+def traced_round(one):
+    trainer, s = one.trainer, one.algorithm.settings
+    noise, rng = one.algorithm.noise_size(one.model), np.random.default_rng(0)
+    updates = trainer.learner.plan(range(1), 1, noise, ENDLESS, rng)
+    rows = one.ring.blank_rows(s.round_length, s.num_envs)
+    return trainer._learn.trace(trainer.state.agent, one.replay, rows, updates)
+
+
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_a_round_of_learning_never_copies_the_replay(prioritized):
     def scratch(size):
-        with trainer_for(Counter, prioritized=prioritized, replay_size=size, steps=size) as trainer:
-            s = trainer.agent.settings
-            rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
-            inputs = (
-                trainer.state,
-                trainer.replay,
-                rows,
-                plan_updates(trainer.agent, 0, 0, 0, 1, ENDLESS),
-            )
-            return trainer._learn.lower(*inputs).compile().memory_analysis().temp_size_in_bytes
+        with trainee_for(Counter, prioritized=prioritized, replay_size=size, steps=size) as trainer:
+            return traced_round(trainer).lower().compile().memory_analysis().temp_size_in_bytes
 
     # A GPU's products have a fixed workspace of 32 MiB, in which a small copy could hide.
     assert scratch(2 * 10**7) - scratch(1_000) < 10**6
@@ -159,15 +158,19 @@ def test_a_round_of_learning_has_no_write_that_a_gpu_would_make_row_by_row(algo)
         for inner in subjaxprs(program):
             yield from equations(inner)
 
-    with trainer_for(Counter, algo=algo) as trainer:
-        s, noise = trainer.agent.settings, trainer.agent.learning_noise_size(trainer.state.model)
-        rows = trainer.ring.blank_rows(s.round_length, s.num_envs)
-        inputs = (
-            trainer.state,
-            trainer.replay,
-            rows,
-            plan_updates(trainer.agent, noise, 0, 0, 1, ENDLESS),
-        )
-        program = trainer._learn.trace(*inputs).jaxpr.jaxpr
+    with trainee_for(Counter, algo=algo) as trainer:
+        program = traced_round(trainer).jaxpr.jaxpr
     writes = [e for e in equations(program) if e.primitive.name in ("scatter", "scatter-add")]
     assert {write.params["unique_indices"] for write in writes} == {True}
+
+
+def test_a_rollout_passes_over_each_new_step_once_in_each_epoch():
+    source = Rollout(ring_of(2, 8, 2))
+    rows = rows_of(source.ring, [[0, 0]] * 5 + [[1, 0]] + [[0, 0]] * 2)
+    replay = source.ring.empty()
+    for part in (slice(4), slice(4, 8)):
+        replay = add(source.ring, replay, jax.tree.map(lambda x, part=part: x[part], rows))
+    window, places = source.deal(replay, source.bits(np.random.default_rng(0), (3, 7), 7))
+    epochs = np.ravel(window.reward)[places].tolist()
+    assert [sorted(epoch) for epoch in epochs] == [[9, 10, 11, 12, 14, 15, 16]] * 3
+    assert epochs[0] != epochs[1]

@@ -9,7 +9,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from probes import TINY, Faulty, log, outcome, train, trainer_for
+from probes import TINY, Faulty, log, outcome, train, trainee_for
 from pytest import approx
 
 import valuerl
@@ -174,9 +174,9 @@ def test_a_longer_run_keeps_its_schedules_and_can_drop_its_replay():
 
 
 def test_an_empty_prioritized_replay_can_be_saved():
-    with trainer_for(FAULTY, prioritized=True) as trainer:
-        Checkpoints(Path("saved")).save(trainer, {}, {}, {"kept": 1}, replay=True)
-        assert Checkpoints(Path("saved")).restore(trainer)[1]["kept"] == 1
+    with trainee_for(FAULTY, prioritized=True) as trainer:
+        Checkpoints(Path("saved")).save({}, {"kept": 1}, trainer.ring, trainer.replay)
+        assert Checkpoints(Path("saved")).restore(trainer.ring, trainer.replay, 1)[1]["kept"] == 1
 
 
 def test_runs_are_never_overwritten_or_written_twice():
@@ -218,7 +218,7 @@ def test_a_scaler_of_format_1_still_clips_where_it_did():
     assert policy.q_values([50, -50, 0.05, 9]) == approx([-907.14313, -610.20844], abs=1e-3)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_loads_and_resumes(version):
     stored = Path(__file__).with_name("fixtures") / f"format-{version}"
     expected = json.loads((stored / "expected.json").read_text())

@@ -21,7 +21,7 @@ from valuerl.reports.reading import read_results
 from valuerl.studies import api, identity, sources
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import plan_jobs
-from valuerl.studies.work import work
+from valuerl.studies.work import work_together
 
 SMALL = TINY | {"envs": ["Mine-v0"], "seeds": 1, "algo": "dqn", "steps": 200, "eval_every": 0}
 POLE = "gymnasium.envs.classic_control:CartPoleEnv"
@@ -80,7 +80,7 @@ def study(monkeypatch):
     """Studies whose jobs run in this process, which spares each a worker's start."""
 
     def run_here(jobs, runs, workers, tick):
-        yield from ((job, work(job, runs / job.name)) for job in jobs)
+        yield from ((job, work_together([job], runs)[0]) for job in jobs)
 
     monkeypatch.setattr(api, "run_locally", run_here)
     monkeypatch.setattr("valuerl.reports.build.charts", lambda analysis: {})
@@ -150,7 +150,7 @@ def test_the_files_that_the_users_code_imports_are_in_the_name():
     assert sources.sources_of(first.modules).versions["psutil"] == psutil.__version__
     Path("reuse_far/deep/lazy.py").write_text("")
     assert job(wrappers=["reuse_wrap:Wrapper"]).name != first.name
-    assert "lazy.py was edited after the study began" in work(first, Path("run"))
+    assert "lazy.py was edited after the study began" in work_together([first], Path("runs"))[0]
 
 
 def test_a_scripts_classes_count_by_content_in_any_process(capsys):

@@ -113,8 +113,11 @@ def test_a_rule_can_be_a_class_or_an_instance_and_is_checked():
         def value(self, q):
             return self.factor * q.target
 
-    assert plan_new("CartPole-v1", {"algo": Scaled(factor=2)}).agent.rule.factor == 2
-    assert plan_new("CartPole-v1", {"algo": Scaled, "factor": "3"}).agent.rule.factor == 3
+    assert plan_new("CartPole-v1", {"algo": Scaled(factor=2)}, may_step=False).algorithm.factor == 2
+    assert (
+        plan_new("CartPole-v1", {"algo": Scaled, "factor": "3"}, may_step=False).algorithm.factor
+        == 3
+    )
     with pytest.raises(valuerl.UsageError, match=r"must return one number.*shape \(2,\)"):
         train("CartPole-v1", algo=Scaled)
 
@@ -135,7 +138,7 @@ def test_explicit_settings_win_over_a_preset_and_that_over_the_defaults():
         ("train Seaquest-v5", "ALE/Seaquest-v5"),
         ("train nowhere:Env-v0", "no module 'nowhere'"),
         ("train CartPole-v1 --algo sofq", "Did you mean 'softq'?"),
-        ("train CartPole-v1 --algo probes:Table", "must subclass valuerl.Rule"),
+        ("train CartPole-v1 --algo probes:Table", "a subclass of valuerl.Algorithm or Rule"),
         ("train CartPole-v1 --algo sac", "Use discrete-sac"),
         ("train Pendulum-v1 --algo dqn", "Use sac"),
         ("train CartPole-v1 --preset softq-paper", "Did you mean 'soft-q-paper'?"),
@@ -145,7 +148,10 @@ def test_explicit_settings_win_over_a_preset_and_that_over_the_defaults():
         ("train CartPole-v1 --steps 1.5", "Bad steps"),
         ("train CartPole-v1 --algo dqn --alpha 0.1", "dqn would ignore alpha"),
         ("train CartPole-v1 --algo dqn --temperature-final 1", "with behavior boltzmann"),
-        ("train CartPole-v1 --algo softq --alpha auto", "needs a number for alpha"),
+        (
+            "train CartPole-v1 --algo softq --alpha auto",
+            "Bad alpha 'auto': should be a valid number",
+        ),
         ("train CartPole-v1 --algo softq --epsilon-final 0.1", "would ignore epsilon_final"),
         ("train CartPole-v1 --algo discrete-sac --dueling", "would ignore dueling"),
         ("train CartPole-v1 --algo qr-dqn --loss huber", "would ignore loss"),

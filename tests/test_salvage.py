@@ -1,6 +1,7 @@
 """Any error saves what was learned, and only more learning replaces it."""
 
 import errno
+import itertools
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from valuerl import interrupts
 from valuerl.storage.files import read_arrays
 from valuerl.storage.logs import Logs
 from valuerl.training import trainer
+from valuerl.training.learner import Learner
 
 FAULTY = "probes:Faulty-v0"
 STUCK = """
@@ -72,15 +74,15 @@ def test_a_callbacks_error_loses_nothing():
 @pytest.mark.parametrize("cores", [[0], [0, 1]])
 @pytest.mark.parametrize("eval_every", [0, 200])
 def test_weights_that_diverge_are_never_saved(cores, eval_every, monkeypatch):
-    plan = trainer.plan_updates
+    plan, rounds = Learner.plan, itertools.count()
 
-    def diverging(agent, noise_size, round_index, *others):
-        updates = plan(agent, noise_size, round_index, *others)
-        updates.schedule.learning_rate[:] *= np.nan if round_index == 10 else 1
+    def diverging(*arguments):
+        updates = plan(*arguments)
+        updates.now.learning_rate[:] *= np.nan if next(rounds) == 10 else 1
         return updates
 
     monkeypatch.setattr(trainer, "usable_cores", lambda: cores)
-    monkeypatch.setattr(trainer, "plan_updates", diverging)
+    monkeypatch.setattr(Learner, "plan", diverging)
     with pytest.raises(valuerl.RunError, match="NaN or infinite"):
         train(FAULTY, out="run", eval_every=eval_every)
     assert np.isfinite(valuerl.load("run").q_values(np.zeros(4))).all()

@@ -1,14 +1,14 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 from pytest import approx
 
-from valuerl.agents.agent import Appraisal
 from valuerl.agents.models import Valuation
+from valuerl.agents.traces import Appraisal, traced_targets
 from valuerl.networks.scaling import Horizon, ImageScaler, RewardUnits, Scaler
-from valuerl.replay.ring import Window
-from valuerl.settings.resolve import Resolved
-from valuerl.training.traces import targets
+from valuerl.replay.windows import Window
 
 UPDATE = jax.jit(Scaler.updated)
 
@@ -76,14 +76,15 @@ def test_rewards_are_centred_only_if_they_vary_and_lengths_do_not(rewards, steps
     assert [units.scale, units.centre] == approx([scale, centre])
 
 
-def traced(taken, real=(1, 1, 1), tolerance=0.0, **settings):
+def traced(taken, real=(1, 1, 1), tolerance=0.0, trace=1.0, advantage_learning=0.0):
     """Rewards of 1, 2 and 4, a discount of a half, and a value of 8 in every state."""
     column = lambda *x: np.float32(x)[:, None]  # noqa: E731
-    window = Window(None, column(1, 2, 4), column(0.5, 0.5, 0.5), column(*real) > 0)
+    window = Window(column(1, 2, 4), column(0.5, 0.5, 0.5), column(*real) > 0, None, None, None)
     value = column(8, 8, 8, 8)
     appraisal = Appraisal(Valuation(value, None), value, column(*taken, 8))
-    s = Resolved(base="ddqn", **{"trace": 1.0} | settings)
-    return np.ravel(targets(s, window, appraisal, np.float32(tolerance)).centred).tolist()
+    how = trace, np.float32(tolerance), advantage_learning
+    target = traced_targets(SimpleNamespace(units=None), window, appraisal, *how)
+    return np.ravel(target.centred).tolist()
 
 
 def test_traced_returns_by_hand():

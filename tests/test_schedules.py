@@ -1,15 +1,23 @@
 import numpy as np
 import pytest
-from probes import TINY, Counter, log, train, trainer_for
+from probes import TINY, Counter, log, one_round, train, trainee_for
 from pytest import approx
 
 from valuerl.runs.plan import plan_new
-from valuerl.settings.resolve import Task, resolve, scaled
+from valuerl.settings.recipes import scaled
 from valuerl.training import schedules
 
 
+def algorithm(**given):
+    return plan_new(Counter, {"algo": "dqn", **given}).algorithm
+
+
 def settings(**given):
-    return resolve({"algo": "dqn", **given}, Task("vector", 4))
+    return algorithm(**given).settings
+
+
+def for_updates(s, first, count):
+    return schedules.for_updates(s, first, count, 0, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("steps_per_update", [0.5, 1, 4, 16])
@@ -17,36 +25,35 @@ def settings(**given):
 def test_target_copies_follow_the_steps_however_updates_are_batched(steps_per_update, batches):
     s = settings(target_period=501, warmup_steps=0, steps_per_update=steps_per_update)
     parts = np.array_split(np.arange(schedules.updates_due(s, 10_100)), batches)
-    copies = sum(schedules.for_updates(s, part[0], len(part)).copy_target.sum() for part in parts)
+    copies = sum(for_updates(s, part[0], len(part)).copy_target.sum() for part in parts)
     assert copies == 10_100 // 501
 
 
 def test_the_target_network_changes_only_at_its_period():
-    with trainer_for(
+    with trainee_for(
         Counter, algo="dqn", target_period=101, warmup_steps=0, steps_per_update=1
     ) as t:
         seen = set()
         while t.clock.steps < 600:
-            seen.add(np.asarray(t.state.targets[0].output.bias).tobytes())
+            seen.add(np.asarray(t.trainer.state.agent.targets[0].output.bias).tobytes())
             last = t.clock.steps
-            t.round()
-            t.settle()
+            one_round(t)
     assert len(seen) == 1 + last // 101
 
 
 def test_linear_schedules():
     at = np.array([0.0, 50, 500, 1000, 9000])
-    s = settings(warmup_steps=100, exploration_steps=1000, epsilon_final=0.1)
-    assert schedules.epsilon(s, at) == approx([1, 1, 0.55, 0.1, 0.1])
-    s = settings(
+    a = algorithm(warmup_steps=100, exploration_steps=1000, epsilon_final=0.1)
+    assert schedules.exploration(a, at)[:, 0] == approx([1, 1, 0.55, 0.1, 0.1])
+    a = algorithm(
         algo="softq",
         temperature_start=10,
         temperature_final=2,
         exploration_steps=1000,
         warmup_steps=0,
     )
-    assert schedules.temperature(s, at) == approx([10, 9.6, 6, 2, 2])
-    assert not schedules.epsilon(s, at).any()
+    assert schedules.exploration(a, at)[:, 1] == approx([10, 9.6, 6, 2, 2])
+    assert not schedules.exploration(a, at)[:, 0].any()
     s = settings(
         learning_rate=1,
         learning_rate_decay=0.2,
@@ -55,8 +62,9 @@ def test_linear_schedules():
         prioritized=True,
         steps_per_update=50,
     )
-    rates, exponents, *_ = schedules.for_updates(s, 0, 3)
-    assert (rates, exponents) == (approx([0.6, 0.2, 0.2]), approx([0.7, 1, 1]))
+    now = for_updates(s, 0, 3)
+    assert now.learning_rate == approx([0.6, 0.2, 0.2])
+    assert now.importance_exponent == approx([0.7, 1, 1])
 
 
 @pytest.mark.parametrize("num_envs", [1, 50])

@@ -177,7 +177,7 @@ def test_seeds_trained_together_learn_as_they_do_alone():
     pytest.importorskip("gymnax")
     content = SMALL | {"seeds": 3, "simulator": "gymnax", "steps": 300, "eval_every": 0}
     jobs, _ = plan_jobs(read_study(content))
-    two_fit = 10**9 + 2 * 3 * jobs[0].replay_bytes
+    two_fit = 10**9 + 3 * jobs[0].replay_bytes
     assert [Machine(10**11, gpu, 1).groups(jobs) for gpu in (10**10, two_fit, 0)] == [
         [jobs],
         [jobs[:2], jobs[2:]],
@@ -259,7 +259,8 @@ def test_ray_retries_a_lost_worker_and_brings_the_runs_back(cluster, on_loopback
         "import os, valuerl\n"
         "class Lossy(valuerl.Rule):\n"
         "    def value(self, q):\n"
-        f"        if not os.path.exists(mark := {str(Path('lost').absolute())!r}):\n"
+        f"        mark = {str(Path('lost').absolute())!r}\n"
+        "        if os.getcwd() != os.path.dirname(mark) and not os.path.exists(mark):\n"
         "            open(mark, 'w').close()\n"
         "            os._exit(1)\n"
         "        return q.target.max()\n"

@@ -9,13 +9,11 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 from PIL import Image, ImageColor, ImageSequence
-from probes import train
+from probes import blank_model, train
 
-from valuerl.agents.models import Architecture, create_model
 from valuerl.envs.source import find_source
 from valuerl.errors import UsageError
 from valuerl.evaluation.api import evaluate
-from valuerl.networks.heads import ScalarHead
 from valuerl.policy import Conditions, Policy
 from valuerl.shipping.cameras import camera_for
 from valuerl.shipping.charts import charter
@@ -53,10 +51,9 @@ class Counter(gym.Env):
         self.closed = True
 
 
-def policy_for(env, family="q", **conditions):
+def policy_for(env, family="dqn", **conditions):
     source = find_source(env, conditions.get("simulator"))
-    architecture = Architecture(family, source.describe(), (8,), ScalarHead("huber"))
-    model = create_model(architecture, np.random.default_rng(0))
+    model = blank_model(source.describe(), family, hidden=(8,))
     return Policy(model, Conditions(source.id, **conditions))
 
 
@@ -106,11 +103,11 @@ def test_the_frame_limit_ends_the_video_but_not_the_episodes(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("name", "family", "simulator"),
     [
-        ("LunarLander-v3", "q", None),
+        ("LunarLander-v3", "dqn", None),
         ("Pendulum-v1", "sac", None),
         ("Taxi-v4", "discrete-sac", None),
-        ("ALE/Seaquest-v5", "q", None),
-        ("Breakout-MinAtar", "q", "gymnax"),
+        ("ALE/Seaquest-v5", "dqn", None),
+        ("Breakout-MinAtar", "dqn", "gymnax"),
     ],
 )
 def test_it_shows_the_episodes_that_evaluate_plays(name, family, simulator, tmp_path):

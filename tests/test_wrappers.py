@@ -133,8 +133,8 @@ def test_an_instance_takes_no_wrappers():
     ("stored", "message"),
     [
         ("wave:open", "not in the working folder.*--wrappers wave:open"),
-        ("json:dumps", "neither a gymnasium.Wrapper nor a function of your own"),
-        ("test_wrappers:replace", "neither a gymnasium.Wrapper nor a function of your own"),
+        ("json:dumps", "not a class or a function of your own"),
+        ("test_wrappers:replace", "not a class or a function of your own"),
         ("test_wrappers:<lambda>", "Pass wrappers= again"),
     ],
 )
