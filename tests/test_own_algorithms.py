@@ -204,3 +204,14 @@ def test_the_example_encoder_learns_a_set_in_any_order(examples):
     assert run.policy.q_values({"calls": calls[::-1], "present": present[::-1]}) == approx(
         q, abs=1e-5
     )
+
+
+def test_a_long_rollout_makes_no_longer_a_program():
+    def length(round_steps):
+        given = {"algo": "pqn", "num_envs": 1, "round_steps": round_steps}
+        learner = plan_new("CartPole-v1", given, may_step=False).learner
+        state = learner.algorithm.init(np.random.default_rng(0))
+        window, _ = learner.source.deal(learner.ring.empty(), jnp.zeros((1, 1), "uint32"))
+        return len(jax.make_jaxpr(lambda: learner.algorithm.returns(state, window, None))().eqns)
+
+    assert length(64) == length(8)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from valuerl.agents.algorithm import Condition
@@ -11,7 +12,7 @@ from valuerl.agents.learning import Lesson, Losses, Now, State, of_action
 from valuerl.agents.models import Valuation
 from valuerl.agents.q_learning import QLearning
 from valuerl.arrays import Array, Mask, Observation
-from valuerl.equations import mask_illegal, traced_returns
+from valuerl.equations import mask_illegal
 from valuerl.networks.heads import td_loss
 from valuerl.replay.windows import Window
 from valuerl.settings.recipes import OfBudget, Recipe
@@ -75,10 +76,15 @@ class PQN(QLearning):
             q = model.q_values(model.inputs(observation))
             return mask_illegal(q, model.legal(mask)).max(-1)
 
-        trace = self.settings.trace * window.real
-        return Valuation(
-            traced_returns(window.reward, window.discount, window.at_states(best), trace)
-        )
+        def back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+            reward, discount, trace, value, next_value = step
+            target = reward + discount * (next_value + correction)
+            return trace * (target - value), target
+
+        # A scan, since a long rollout would take minutes to compile unrolled.
+        value, trace = window.at_states(best), self.settings.trace * window.real
+        steps = window.reward, window.discount, trace, value[:-1], value[1:]
+        return Valuation(jax.lax.scan(back, jnp.zeros_like(value[0]), steps, reverse=True)[1])
 
     def loss(self, state: State, batch: Lesson, now: Now) -> Losses:
         every = state.model.q_values(state.model.inputs(batch.observation))
