@@ -215,3 +215,9 @@ def test_a_long_rollout_makes_no_longer_a_program():
         return len(jax.make_jaxpr(lambda: learner.algorithm.returns(state, window, None))().eqns)
 
     assert length(64) == length(8)
+
+
+def test_a_studys_shared_steps_per_update_passes_over_a_rollout():
+    given = {"algo": "pqn", "steps_per_update": 3, "batch_size": 32, "epochs": 2}
+    plan = plan_new("CartPole-v1", given, may_step=False, optional=["steps_per_update"])
+    assert plan.record.settings.steps_per_update == 16 and "steps_per_update" in plan.ignored

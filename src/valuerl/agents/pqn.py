@@ -55,6 +55,8 @@ class PQN(QLearning):
 
     def conditions(self) -> Iterator[Condition]:
         yield "tau target_period", False, "with a target network"
+        follows = self.settings.steps_per_update == self._steps_per_update
+        yield "steps_per_update", follows, "with a replay. Here it is batch_size / epochs"
         yield from super().conditions()
 
     def faults(self) -> Iterator[str]:
