@@ -221,3 +221,13 @@ def test_a_studys_shared_steps_per_update_passes_over_a_rollout():
     given = {"algo": "pqn", "steps_per_update": 3, "batch_size": 32, "epochs": 2}
     plan = plan_new("CartPole-v1", given, may_step=False, optional=["steps_per_update"])
     assert plan.record.settings.steps_per_update == 16 and "steps_per_update" in plan.ignored
+
+
+def test_a_run_cannot_import_code_as_what_it_builds_on():
+    run = train("CartPole-v1", BRIEF, algo="dqn")
+    Path("planted.py").write_text("raise SystemExit")
+    record = json.loads((run.path / "run.json").read_text())
+    record["settings"]["builds_on"] = "planted:Rule"
+    (run.path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(valuerl.UsageError, match="Unknown algorithm 'planted:Rule'"):
+        valuerl.resume(run, 400)

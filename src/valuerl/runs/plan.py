@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from valuerl.agents.algorithm import Algorithm
-from valuerl.agents.catalog import Algo, find_algorithm, name_of
+from valuerl.agents.catalog import Algo, built_in, find_algorithm, name_of
 from valuerl.agents.optimizers import by_optax_name
 from valuerl.agents.resolve import Code, Task, bind, check_given, resolve
 from valuerl.envs.base import Source
@@ -160,7 +160,7 @@ def plan_stored(
     check_fit(record.spaces, source)
     warnings = tuple(_compare(folder, source))
     task = Task(record.spaces, _space_text(source, code))
-    algorithm = bind(code.algo or find_algorithm(s.builds_on), s.in_use(), task, code)
+    algorithm = bind(code.algo or built_in(s.builds_on), s.in_use(), task, code)
     eval_source = _eval_source(source, eval_env, record.spaces, *options)
     record = record.model_copy(update={"settings": s})
     plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from valuerl.agents.catalog import find_algorithm
 from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
 from valuerl.evaluation.api import evaluate
@@ -130,7 +131,8 @@ def _assign(job: Job, folder: Path, stack: ExitStack, afresh: bool) -> Assignmen
     if not _has_begun(folder):
         return assign_new(stack, job.env, job.settings, folder, display)
     code = {name: job.settings.get(name) for name in ("wrappers", "network", "optimizer")}
-    code["algo"] = run.record().settings.algo
+    # An equal run may go by another built-in name. What to import is for the study alone to say.
+    code["algo"] = find_algorithm(algo) if ":" in (algo := job.settings.get("algo", "")) else None
     return assign_stored(stack, run, None, display, job.env, **code)
 
 
