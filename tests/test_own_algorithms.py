@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from pytest import approx
 import valuerl
 from valuerl.agents.catalog import built_in
 from valuerl.agents.models import Acted, BoxModel
+from valuerl.agents.q_learning import QModel
 from valuerl.agents.rules import DQN, SoftQ
 from valuerl.runs.plan import plan_new
 from valuerl.settings.recipes import ALGORITHMS
@@ -112,6 +114,10 @@ def updating(change):
     return heir_of(DQN, update=update)
 
 
+def narrower(self, rng):
+    return replace(DQN.create_model(self, rng), critics=(self.create_network(rng, 2, hidden=(3,)),))
+
+
 def acting(result):
     return heir_of(DQN, act=lambda self, model, observation, mask, how: result(how))
 
@@ -129,6 +135,11 @@ def acting(result):
         (acting(lambda how: Acted(how.noise[:, 0])), "must be a whole number, not float32"),
         (acting(lambda how: how.nose), r"act failed, at test_own_algorithms.py, line \d+: Attr"),
         (acting(lambda how: 1 if how.noise[0] else 0), "TracerBoolConversionError"),
+        (heir_of(DQN, learns=heir_of(QModel)), "Put @pytree above the class Mine"),
+        (
+            heir_of(DQN, create_model=narrower),
+            "could not be loaded again: critics.0.hidden",
+        ),
         (heir_of(DQN, carried=lambda self: jnp.zeros(2)), "must carry on"),
         (heir_of(DQN, rewards=lambda self, state, window: window.reward[0]), "rewards must have"),
         (updating(lambda state, losses: state), "must return the new State and the Losses"),

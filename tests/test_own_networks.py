@@ -99,7 +99,13 @@ def test_an_encoder_gets_its_space_and_the_observation_as_they_are():
 
 def test_mistakes_in_an_encoder_get_one_message():
     eqx = pytest.importorskip("equinox")
+
+    def with_a_closure(space, key):
+        waves = jax.random.normal(key, (4, 8))
+        return eqx.nn.Lambda(lambda x: x @ waves)
+
     for network, message in [
+        (with_a_closure, "random numbers that would not be stored"),
         (lambda space: None, r"failed when called as network\(observation_space, key\)"),
         (lambda space, key: jnp.tanh, "must return an Equinox or a Flax NNX module"),
         (lambda space, key: eqx.nn.Linear(5, 8, key=key), "failed on one observation"),

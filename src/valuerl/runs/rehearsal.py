@@ -43,6 +43,7 @@ def rehearse(learner: Learner) -> tuple[str, ...]:
             _rehearse_acting(algorithm, state.model, f"{name}.act")
         with blaming(f"The model of {name} can't serve as a policy"):
             _rehearse_policy(algorithm, state.model, type(state.model).__name__)
+            _rehearse_loading(algorithm, state.model, f"{name}.init")
         with blaming(f"{name} failed to learn"):
             horizon = Horizon(np.float32(0), np.float32(0))
             updates = learner.plan(range(1), 1, algorithm.noise_size(state.model), horizon, rng)
@@ -58,6 +59,8 @@ def _descend_once(algorithm: Algorithm) -> Any:
 
 def _check_state(source: str, state: Any) -> None:
     _check_type(source, state, State)
+    if jax.tree_util.all_leaves([state.model]):
+        raise UsageError(f"Put @pytree above the class {type(state.model).__name__}.")
     for name, leaf in by_name(state).items():
         is_key = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         if is_key or not hasattr(leaf, "dtype"):
@@ -93,6 +96,27 @@ def _rehearse_policy(algorithm: Algorithm, model: Model, name: str) -> None:
     _check_shape(f"{name}.values", q, (size,) if is_box else (size, spaces.actions.size))
     _check_action(f"{name}.best_action", best, action)
     _check_action(f"{name}.choose", chosen, action)
+
+
+def _rehearse_loading(algorithm: Algorithm, model: Model, source: str) -> None:
+    """Loading creates a model afresh, and puts the stored arrays in it. Nothing else comes back."""
+    blank = Algorithm.create_model(algorithm, np.random.default_rng(1))
+    other_class = type(model) is not type(blank) and f"it is no {type(blank).__name__}"
+    if difference := other_class or misfit(by_name(blank), by_name(model)):
+        raise UsageError(
+            f"The model from {source} could not be loaded again: {difference}. Make its networks "
+            "in `create_networks` of the class that `learns` names."
+        )
+    if not model.architecture.network:
+        return
+    seen = algorithm.spaces.blank_step(1)
+    act = jax.make_jaxpr(lambda x: x.best_action(seen.observation, seen.mask))
+    pairs = zip(act(model).consts, act(blank).consts, strict=True)
+    if any((jnp.asarray(a) != jnp.asarray(b)).any() for a, b in pairs):
+        raise UsageError(
+            "The network uses random numbers that would not be stored with it. Keep them as "
+            "arrays in fields of its module, not as a key or in a closure."
+        )
 
 
 def _update_once(learner: Learner, name: str, state: State, updates: Updates) -> dict[str, Any]:
