@@ -111,6 +111,7 @@ def test_mistakes_in_an_encoder_get_one_message():
         (lambda space, key: eqx.nn.Linear(5, 8, key=key), "failed on one observation"),
         (lambda space, key: eqx.nn.Lambda(jnp.diag), r"to a vector, not to shape \(4, 4\)"),
         ("own_parts:equinox_encodr", "Did you mean 'equinox_encoder'"),
+        (lambda space, key: eqx.nn.Linear(4, 8, dtype=jnp.bfloat16, key=key), "as float32, not"),
         ("resnet", "Name the network as my_module:Name"),
     ]:
         with pytest.raises(valuerl.UsageError, match=message):
@@ -168,3 +169,18 @@ def test_an_optimiser_takes_its_own_step(optimizer):
 def test_a_bad_optimiser_is_refused(given, message):
     with pytest.raises(valuerl.UsageError, match=message):
         plan_new(partial(gym.make, "CartPole-v1"), given)
+
+
+def test_an_infinite_bound_is_not_trained():
+    eqx = pytest.importorskip("equinox")
+
+    class Bounded(eqx.Module):
+        high: jax.Array
+
+        def __call__(self, observation):
+            return jnp.minimum(observation, self.high)
+
+    given = {"network": lambda space, key: Bounded(space.high)}
+    algorithm = plan_new("CartPole-v1", given, may_step=False).algorithm
+    encoder = algorithm.create_model(np.random.default_rng(0)).critics[0].encoder
+    assert list(encoder.constants.arrays) == ["high"] and not encoder.weights

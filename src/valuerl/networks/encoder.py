@@ -39,6 +39,9 @@ class Encoder:
             module, parameters = _in_inference_mode(make(space, key), name)
         found = by_name(module)
         arrays = {path: np.asarray(jnp.asarray(x)) for path, x in found.items() if _is_data(x)}
+        for path, x in arrays.items():
+            if x.dtype.kind not in "biuf":  # Such as bfloat16, or complex.
+                raise UsageError(f"{name} must keep {path} as float32, not as {x.dtype}.")
 
         def features(arrays: dict[str, Array], *observation: Array) -> Any:
             whole = jax.tree.unflatten(jax.tree.structure(module), (found | arrays).values())
@@ -49,7 +52,7 @@ class Encoder:
         if len(getattr(result, "shape", ())) != 1:
             got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
             raise UsageError(f"{name} must map one observation to a vector, not to {got}.")
-        weights = {n: x for n, x in arrays.items() if n in parameters and x.dtype.kind == "f"}
+        weights = {n: x for n, x in arrays.items() if n in parameters and _can_learn(x)}
         constants = Fixed({n: x for n, x in arrays.items() if n not in weights})
         return Encoder(weights, constants, jaxpr_as_fun(program), result.shape[0])
 
@@ -85,6 +88,11 @@ class _Merging:
 
     def __call__(self, observation: Any) -> Any:
         return self.merge(self.graph, self.parameters, self.others)(observation)
+
+
+def _can_learn(array: np.ndarray) -> bool:
+    """One with an infinity is a mask or a bound."""
+    return array.dtype.kind == "f" and bool(np.isfinite(array).all())
 
 
 def _is_data(leaf: Any) -> bool:
