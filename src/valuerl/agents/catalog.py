@@ -12,6 +12,8 @@ from valuerl.settings.recipes import ALGORITHMS, Kind, Recipe, override
 from valuerl.settings.schema import Resolved
 
 Algo = str | type[Algorithm] | Algorithm
+# These are read before an algorithm's defaults are, which go by the kind of task.
+NO_DEFAULTS = {"algo", "preset", "simulator", "env_kwargs", "wrappers", "sticky_actions", "network"}
 
 
 def built_in(name: str) -> type[Algorithm]:
@@ -35,6 +37,10 @@ def find_algorithm(algo: Algo) -> type[Algorithm]:
     ]
     if missing:
         raise UsageError(f"{found.__name__} must define {', '.join(f'`{x}`' for x in missing)}.")
+    if found.source not in (sources := ("replay", "rollout")):
+        raise unknown(f"source of {found.__name__}:", found.source, sources)
+    if "defaults" in found.model_fields:
+        raise UsageError(f"In {found.__name__}, write `defaults` without a type, or as a ClassVar.")
     taken = {*Resolved.model_fields, *(name for cls in lineage(found) for name in vars(cls))}
     if clashing := taken & found.model_fields.keys():
         raise UsageError(
@@ -89,6 +95,10 @@ def defaults_of(algorithm: type[Algorithm], kind: Kind) -> Recipe:
         general = {name: x for name, x in own.items() if name not in get_args(Kind)}
         chosen = override(override(chosen, general), own.get(kind, {}))
         inherited |= cls.model_fields.keys()
+    for name in chosen.keys() & NO_DEFAULTS:
+        raise UsageError(f"{algorithm.__name__}.defaults can't hold {name}. Give it with the run.")
+    if not isinstance(chosen.get("optimizer", ""), str):
+        raise UsageError(f"In {algorithm.__name__}.defaults, give the optimizer by its name.")
     return chosen
 
 

@@ -8,7 +8,7 @@ from valuerl.agents import catalog
 from valuerl.agents.algorithm import Algorithm, Condition, Setup
 from valuerl.agents.models import BoxModel, DiscreteModel
 from valuerl.agents.optimizers import Optimizer, by_optax_name, takes_adam_epsilon
-from valuerl.errors import UsageError, unknown
+from valuerl.errors import UsageError, blaming, unknown
 from valuerl.networks.convolution import has_large_images
 from valuerl.settings import recipes
 from valuerl.settings.recipes import Kind, OfBudget, Recipe, override
@@ -135,7 +135,8 @@ def bind(kind: type[Algorithm], values: Mapping[str, Any], task: Task, code: Cod
     shared = {name: x for name, x in values.items() if name in Resolved.model_fields}
     own = {name: x for name, x in values.items() if name not in shared}
     algorithm = validate(kind, catalog.neutral_values(kind) | own)
-    stored = algorithm.model_dump(mode="json", include=set(own))
+    with blaming(f"The fields of {kind.__name__} are stored as JSON, so use names for functions"):
+        stored = algorithm.model_dump(mode="json", include=set(own))
     s = Resolved(**validate(Resolved, shared).model_dump(exclude_unset=True), **stored)
     optimizer, family = Optimizer.of(s, code.optimizer), catalog.family_of(kind)
     algorithm._setup = Setup(
