@@ -184,3 +184,12 @@ def test_an_infinite_bound_is_not_trained():
     algorithm = plan_new("CartPole-v1", given, may_step=False).algorithm
     encoder = algorithm.create_model(np.random.default_rng(0)).critics[0].encoder
     assert list(encoder.constants.arrays) == ["high"] and not encoder.weights
+
+
+def test_an_encoder_that_cannot_be_converted_gets_one_message():
+    eqx, _ = pytest.importorskip("equinox"), pytest.importorskip("jax2onnx")
+    on_host = eqx.nn.Lambda(lambda x: jax.pure_callback(np.sin, x, x, vmap_method="expand_dims"))
+    plan = plan_new("CartPole-v1", {"network": lambda space, key: on_host}, may_step=False)
+    policy = valuerl.Policy(plan.algorithm.create_model(np.random.default_rng(0)), plan.conditions)
+    with pytest.raises(valuerl.UsageError, match=r"can't be converted to ONNX.*pure_callback"):
+        valuerl.export(policy, "policy.onnx")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from valuerl.errors import RunError
+from valuerl.errors import RunError, blaming
 from valuerl.imports import import_extra
 from valuerl.policy import Policy, opened
 from valuerl.runtime import on_cpu
@@ -19,8 +19,9 @@ def export(policy: Policy | PathLike, out: PathLike) -> Path:
     runtime = import_extra("onnxruntime", "onnx")
     policy = opened(policy)
     with on_cpu():  # A GPU's convolutions round more coarsely than the check allows.
-        content = convert(policy).SerializeToString()
-        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        with blaming("This policy's network can't be converted to ONNX"):
+            content = convert(policy).SerializeToString()
+            session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         reason = disagreement(policy, session)
     if reason:
         raise RunError(f"The ONNX model and the policy differ: {reason}. Nothing was written.")
