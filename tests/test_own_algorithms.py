@@ -247,3 +247,14 @@ def test_a_run_cannot_import_code_as_what_it_builds_on():
     (run.path / "run.json").write_text(json.dumps(record))
     with pytest.raises(valuerl.UsageError, match="Unknown algorithm 'planted:Rule'"):
         valuerl.resume(run, 400)
+
+
+def test_the_command_turns_off_a_users_switch_as_its_help_says(cli, monkeypatch):
+    Path("switched.py").write_text(
+        "from valuerl.agents.rules import DQN\nclass Mine(DQN):\n    bonus: bool = True"
+    )
+    given = {}
+    monkeypatch.setattr("valuerl.cli.commands._finished", lambda run: given.update(run) or {})
+    monkeypatch.setattr(valuerl, "train", lambda env, out, **settings: settings, raising=False)
+    cli("train", "CartPole-v1", "--algo", "switched:Mine", "--no-bonus")
+    assert given == {"algo": "switched:Mine", "bonus": False}

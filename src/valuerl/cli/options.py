@@ -125,9 +125,20 @@ def given_settings(arguments: argparse.Namespace, others: list[str]) -> dict[str
         value = words.pop(0) if words and not words[0].startswith("--") else "true"
         if name == "env_kwargs":
             given[name] = parse_env_kwargs([value])
+        elif value == "true" and _negates_a_field(name, given["algo"]):
+            given[name.removeprefix("no_")] = False
         else:
             given[name] = _structured(value)
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _negates_a_field(name: str, algo: str | None) -> bool:
+    if not name.startswith("no_") or ":" not in (algo or ""):
+        return False
+    from valuerl.agents import catalog
+
+    fields = catalog.find_algorithm(str(algo)).model_fields
+    return name not in fields and name.removeprefix("no_") in fields
 
 
 def parse_env_kwargs(words: list[str] | None) -> dict[str, Any] | None:
