@@ -50,7 +50,7 @@ class Algorithm(BaseModel):
 
     learns: ClassVar[type[Model]]
     source: ClassVar[Literal["replay", "rollout"]] = "replay"
-    # For any setting, on top of the parents'. A kind of task, as a key, holds more of them.
+    # For settings, on top of the parents'. A kind of task, as a key, holds more of them.
     defaults: ClassVar[Recipe] = {}
     _setup: Setup
 
