@@ -1,7 +1,10 @@
 """The papers' equations. Actions lie along the last axis of each array."""
 
 import math
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -83,11 +86,14 @@ def traced_returns(
     trace: Float[Array, "time batch"],
 ) -> Float[Array, "time batch"]:
     """Gₜ = rₜ + dₜ (V(sₜ₊₁) + cₜ₊₁ (Gₜ₊₁ − V(sₜ₊₁)))"""
-    returns, correction = [], 0.0
-    for t in reversed(range(len(reward))):
-        returns.append(reward[t] + discount[t] * (value[t + 1] + correction))
-        correction = trace[t] * (returns[-1] - value[t])
-    return reward.__array_namespace__().stack(returns[::-1])
+
+    def back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        r, d, c, v, next_v = step
+        g = r + d * (next_v + correction)
+        return c * (g - v), g
+
+    steps = reward, discount, trace, value[:-1], value[1:]
+    return jax.lax.scan(back, 0 * value[0], steps, reverse=True)[1]
 
 
 def narrowed(q: Float[Array, "*batch actions"], share: float) -> Float[Array, "*batch actions"]:
@@ -126,25 +132,32 @@ def midpoints(count: int) -> Float[np.ndarray, " count"]:
     return (np.arange(count, dtype=np.float32) + 0.5) / count
 
 
-def quantile_huber(
-    quantiles: Float[Array, " n"], tau: Float[Array, " n"], targets: Float[Array, " m"]
-) -> Float[Array, "n m"]:
-    """ρᵢⱼ = |τᵢ − [δᵢⱼ < 0]| huber(δᵢⱼ), with δᵢⱼ = targetⱼ − quantileᵢ"""
-    error, tau = targets[None, :] - quantiles[:, None], tau[:, None]
-    return quantiles.__array_namespace__().where(error < 0, 1 - tau, tau) * huber(error)
+def quantile_loss(
+    quantiles: Float[Array, " n"],
+    tau: Float[Array, " n"],
+    targets: Float[Array, " m"],
+    weights: Float[Array, " m"] | None = None,
+) -> Float[Array, ""]:
+    """Σᵢ Σⱼ wⱼ |τᵢ − [δᵢⱼ < 0]| huber(δᵢⱼ), with δᵢⱼ = targetⱼ − quantileᵢ and by default wⱼ = 1/m
+
+    One target at a time, and with its slope by hand: on a CPU, all pairs at once are 30× slower.
+    """
+    fixed, targets = jax.lax.stop_gradient((quantiles, targets))
+
+    def add(sums: tuple[Array, Array], target: tuple[Array, Array]) -> tuple[Any, None]:
+        error = target[0] - fixed
+        weight = target[1] * jnp.where(error < 0, 1 - tau, tau)
+        return (sums[0] + weight * huber(error), sums[1] - weight * error.clip(-1, 1)), None
+
+    weights = jnp.full(len(targets), 1 / len(targets)) if weights is None else weights
+    (losses, slopes), _ = jax.lax.scan(add, (0 * fixed, 0 * fixed), (targets, weights))
+    return (losses + slopes * (quantiles - fixed)).sum()
 
 
-def quantile_loss(quantiles: Float[Array, " n"], targets: Float[Array, " m"]) -> Float[Array, ""]:
-    """Σᵢ meanⱼ ρᵢⱼ, for evenly spaced quantiles"""
-    return quantile_huber(quantiles, midpoints(len(quantiles)), targets).sum() / len(targets)
-
-
-def truncation_weights(values: Float[Array, "*batch n"], dropped: int) -> Float[Array, "*batch n"]:
-    """0 for the highest values, and equal shares of 1 for the rest. Ranks cost less than a sort."""
-    place = np.arange(n := values.shape[-1]).reshape(*[1] * (values.ndim - 1), n)
-    own, other = values[..., :, None], values[..., None, :]
-    above = (other > own) | ((other == own) & (place[..., None, :] > place[..., :, None]))
-    return (above.sum(-1) >= dropped) / (n - dropped)
+def truncation_weights(values: Float[Array, " n"], dropped: int) -> Float[Array, " n"]:
+    """0 for the highest values, and equal shares of 1 for the rest."""
+    _, highest = jax.lax.top_k(values, dropped)
+    return (highest[:, None] != np.arange(len(values))[None]).all(0) / (len(values) - dropped)
 
 
 def project(

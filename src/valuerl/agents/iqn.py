@@ -13,7 +13,7 @@ from valuerl.agents.learning import Losses, Now, State, of_action
 from valuerl.agents.models import Architecture, DiscreteModel, MakeNetwork, Valuation
 from valuerl.agents.q_learning import QLearning
 from valuerl.arrays import Array
-from valuerl.equations import midpoints, quantile_huber
+from valuerl.equations import midpoints, quantile_loss
 from valuerl.networks.heads import duel
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.layers import Linear, relu
@@ -84,6 +84,10 @@ class IQN(QLearning):
     cvar: Share = setting(1.0, "Acts by the mean of this lowest share of the returns.", gt=0)
 
     learns: ClassVar = ImplicitModel
+    defaults: ClassVar = {
+        "vector": {"batch_size": 64, "acting_atoms": 8, "n_step": 3},
+        "tabular": {"acting_atoms": 8},
+    }
 
     def conditions(self) -> Iterator[Condition]:
         yield "loss", False, "without a distribution, which has its own loss"
@@ -101,5 +105,5 @@ class IQN(QLearning):
         after = judge.quantiles(model.inputs(batch.next_observation), next_tau)
         targets = batch.reward[:, None] + batch.discount[:, None] * jax.vmap(of_action)(after, best)
         z = jax.vmap(of_action)(model.quantiles(model.inputs(batch.observation), tau), batch.action)
-        td = jax.vmap(quantile_huber)(z, tau, jax.lax.stop_gradient(targets)).sum(1).mean(1)
+        td = jax.vmap(quantile_loss)(z, tau, targets)
         return Losses(td, z.mean(-1), td)

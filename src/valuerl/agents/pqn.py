@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from valuerl.agents.algorithm import Condition
@@ -12,7 +11,7 @@ from valuerl.agents.learning import Lesson, Losses, Now, State, of_action
 from valuerl.agents.models import Valuation
 from valuerl.agents.q_learning import QLearning
 from valuerl.arrays import Array, Mask, Observation
-from valuerl.equations import mask_illegal
+from valuerl.equations import mask_illegal, traced_returns
 from valuerl.networks.heads import td_loss
 from valuerl.replay.windows import Window
 from valuerl.settings.recipes import OfBudget, Recipe
@@ -41,7 +40,7 @@ class PQN(QLearning):
         "batch_size": 128,
         "grid": _FOR_IMAGES
         | {
-            "steps": 3_000_000,
+            "steps": 2_000_000,
             "num_envs": 128,
             "round_steps": 4096,
             "exploration_steps": OfBudget(0.1),
@@ -78,15 +77,8 @@ class PQN(QLearning):
             q = model.q_values(model.inputs(observation))
             return mask_illegal(q, model.legal(mask)).max(-1)
 
-        def back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
-            reward, discount, trace, value, next_value = step
-            target = reward + discount * (next_value + correction)
-            return trace * (target - value), target
-
-        # A scan, since a long rollout would take minutes to compile unrolled.
         value, trace = window.at_states(best), self.settings.trace * window.real
-        steps = window.reward, window.discount, trace, value[:-1], value[1:]
-        return Valuation(jax.lax.scan(back, jnp.zeros_like(value[0]), steps, reverse=True)[1])
+        return Valuation(traced_returns(window.reward, window.discount, value, trace))
 
     def loss(self, state: State, batch: Lesson, now: Now) -> Losses:
         every = state.model.q_values(state.model.inputs(batch.observation))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from valuerl.agents.algorithm import Condition
@@ -13,7 +14,7 @@ from valuerl.agents.learning import Losses
 from valuerl.agents.models import Architecture, Valuation
 from valuerl.agents.sac import SAC, Actions, GaussianActorCritic
 from valuerl.arrays import Array
-from valuerl.equations import midpoints, quantile_huber, truncation_weights
+from valuerl.equations import midpoints, quantile_loss, truncation_weights
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
@@ -52,6 +53,7 @@ class TQC(SAC):
     dropped_atoms: Count = setting(2, "Of the target's highest quantiles, for each critic.")
 
     learns: ClassVar = QuantileActorCritic
+    defaults: ClassVar = {"box": {"batch_size": 64}}
 
     def conditions(self) -> Iterator[Condition]:
         yield "trace loss", False, "without a distribution"
@@ -70,15 +72,14 @@ class TQC(SAC):
         """yⱼ = r + d · (zⱼ⁻(s′, a′) − α log π(a′|s′)), for the lowest of all the critics' z"""
         inputs, after = model.inputs(batch.observation), model.inputs(batch.next_observation)
         action, log_density = judge.sample(after, next_noise)
-        pooled = judge.quantiles(after, action)
-        weights = truncation_weights(pooled, self.dropped_atoms * self.critics)
-        values = pooled - judge.alpha * log_density[:, None]
+        values = judge.quantiles(after, action) - judge.alpha * log_density[:, None]
         targets = batch.reward[:, None] + batch.discount[:, None] * values
-        quantiles, tau = model.quantiles(inputs, batch.action), midpoints(self.atoms)
+        quantiles = model.quantiles(inputs, batch.action)
+        tau = np.tile(midpoints(self.atoms), self.critics)
 
-        def of_one(quantiles: Array, targets: Array, weights: Array) -> Float[Array, ""]:
-            pairs = quantile_huber(quantiles, jnp.tile(tau, self.critics), targets)
-            return (pairs * weights[None]).sum() / self.atoms
+        def of_one(quantiles: Array, targets: Array) -> Float[Array, ""]:
+            weights = truncation_weights(targets, self.dropped_atoms * self.critics)
+            return quantile_loss(quantiles, tau, targets, weights) / self.atoms
 
-        td = jax.vmap(of_one)(quantiles, jax.lax.stop_gradient(targets), weights)
+        td = jax.vmap(of_one)(quantiles, jax.lax.stop_gradient(targets))
         return Losses(td, quantiles.mean(-1), td)

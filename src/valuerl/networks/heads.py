@@ -64,7 +64,8 @@ class QuantileHead:
     def loss(self, outputs: Float[Array, " atoms"], target: Target) -> tuple[Scalar, Scalar]:
         quantiles = target.weights @ target.successors
         quantiles += target.value - quantiles.mean()
-        loss = equations.quantile_loss(outputs, target.reward + target.discount * quantiles)
+        targets = target.reward + target.discount * quantiles
+        loss = equations.quantile_loss(outputs, equations.midpoints(self.atoms), targets)
         return loss, loss
 
 
