@@ -46,7 +46,9 @@ def shown(value):
     if not isinstance(value, recipes.OfBudget):
         return str(value)
     least = f", at least {value.least}" if value.least > 1 else ""
-    return f"{value.share:.0%}{least}" + (f", at most {value.most}" if value.most < 10**9 else "")
+    return f"{100 * value.share:g}%{least}" + (
+        f", at most {value.most}" if value.most < 10**9 else ""
+    )
 
 
 def table(columns, names):
@@ -105,6 +107,7 @@ def page():
         (DEFAULTS + "\n### Every algorithm", recipe_table(textbook)),
         ("\n### What a name adds", named_defaults()),
         ("\n### What `auto` adds", recipe_table(recipes.AUTO)),
+        ("\n### And when nothing fixes its budget", recipe_table(recipes.OPEN_ENDED)),
         ("\n### Presets", recipe_table(recipes.PRESETS)),
     ]:
         text += f"{title}\n\n{content}"

@@ -64,6 +64,16 @@ CASES = {
         {"family": "discrete-sac", "critics": 2, "soft": True, "masked": True, "normalize": True},
     ),
     "SAC, lopsided float64": (VECTOR, LOPSIDED, {"family": "sac", "critics": 2, "soft": True}),
+    "lambda-ac": (
+        VECTOR,
+        LOPSIDED,
+        {"family": "lambda-ac", "layer_norm": True, "normalize": True, "damp_spikes": True},
+    ),
+    "slim": (
+        Box(0, 255, (2, 84, 84), np.uint8),
+        Discrete(3),
+        {"slim_images": True, "normalize_images": True},
+    ),
     "TD3": (VECTOR, LOPSIDED, {"family": "td3", "critics": 2, "scale_rewards": True}),
     "TQC": (VECTOR, LOPSIDED, {"family": "tqc", "critics": 2, "atoms": 5, "soft": True}),
     "IQN": (

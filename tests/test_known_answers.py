@@ -20,7 +20,7 @@ BOTH_ACTIONS = pytest.mark.parametrize("box", [False, True])
 
 
 def progress(task, **settings):
-    return task().progress(valuerl.train(task, **SMALL | settings).policy.act)
+    return task().progress(valuerl.train(task, batch_size=64, **SMALL | settings).policy.act)
 
 
 @BOTH_ACTIONS
@@ -50,7 +50,7 @@ def test_rare_readings_are_told_apart():
 
 
 def test_a_box_actor_leaves_a_plateau():
-    # Without `leap`, this seed's actor stays among the noes, though its critics know better.
+    # By its gradient alone, an actor can stay among the noes, though its critics know better.
     assert progress(partial(Alarm, box=True), steps=40_000, hidden=(128, 128), seed=1) == 1
 
 

@@ -48,12 +48,13 @@ def test_q_matches_value_iteration_under_a_time_limit(algo, settings):
         ("iqn", {"acting_atoms": 8}),
         ("pqn", ROLLOUTS),
         ("td3", {}),
+        ("lambda-ac", {"optimizer": "adam"}),
         ("tqc", {"alpha": 1e-6, "atoms": 5, "dropped_atoms": 1}),
     ],
 )
 def test_a_time_limit_is_no_ending_and_termination_wins(algo, settings):
     def values(moves, limit):
-        is_box = algo in ("td3", "tqc")
+        is_box = algo in ("td3", "tqc", "lambda-ac")
         env = partial(AnyAction if is_box else Table, moves, limit=limit, starts=[0])
         policy = train(env, CONVERGE | settings, algo=algo, gamma=0.9).policy
         states = np.arange(2)
@@ -152,7 +153,7 @@ def test_learned_alpha_settles_at_the_target_entropy_despite_forced_moves():
     assert float(log(run, "training")[-1]["alpha"]) == approx(0.347, abs=0.03)
 
 
-@pytest.mark.parametrize("algo", ["sac", "td3", "tqc"])
+@pytest.mark.parametrize("algo", ["sac", "td3", "tqc", "lambda-ac"])
 def test_the_optimum_within_lopsided_bounds_is_found(algo):
     box = spaces.Box(np.array([0, -5], "f4"), np.array([1, -1], "f4"))
     env = partial(Bandit, box, lambda a, _: -((a[0] - 0.2) ** 2) * 16 - (a[1] + 4) ** 2)

@@ -193,3 +193,15 @@ def test_an_encoder_that_cannot_be_converted_gets_one_message():
     policy = valuerl.Policy(plan.algorithm.create_model(np.random.default_rng(0)), plan.conditions)
     with pytest.raises(valuerl.UsageError, match=r"can't be converted to ONNX.*pure_callback"):
         valuerl.export(policy, "policy.onnx")
+
+
+def test_an_infinite_constant_is_no_divergence():
+    eqx = pytest.importorskip("equinox")
+
+    class Clipped(eqx.Module):
+        high: jax.Array
+
+        def __call__(self, observation):
+            return jnp.minimum(observation, self.high)
+
+    assert train("CartPole-v1", network=lambda space, key: Clipped(jnp.asarray(space.high))).updates

@@ -9,7 +9,7 @@ from pytest import approx
 
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Ring
-from valuerl.replay.samplers import Prioritized
+from valuerl.replay.samplers import Prioritized, Recent, Uniform
 from valuerl.replay.sources import Rollout
 from valuerl.spaces.actions import DiscreteActions
 from valuerl.spaces.described import Spaces
@@ -74,7 +74,7 @@ def naive_transitions(ring, rows, time, n_step):
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_replay_equals_a_naive_list(stack, size, envs, n_step, chunk, prioritized, data):
-    ring = ring_of(stack, size, envs, 0.5, prioritized)
+    ring = ring_of(stack, size, envs, 0.5, Prioritized if prioritized else Uniform)
     row = st.lists(st.sampled_from([0, 0, 0, 0, 1, 2]), min_size=envs, max_size=envs)
     rows = rows_of(ring, data.draw(st.lists(row, min_size=36, max_size=36)))
     replay = jax.jit(Ring.empty, static_argnums=0)(ring)
@@ -102,7 +102,7 @@ def test_n_step_windows_stop_at_an_ending(ending, targets):
 
 
 def test_priorities():
-    ring = ring_of(1, 1000, 1, 0.5, True)
+    ring = ring_of(1, 1000, 1, 0.5, Prioritized)
     rows = rows_of(ring, [[0]] * 3)
     replay = add(ring, ring.empty(), rows)
     sampler = replay.sampler.reprioritized(np.array([1, 2]), np.array([1.0, 3.0]))
@@ -111,6 +111,17 @@ def test_priorities():
     assert [*np.unique(weights[slots == 1]), *np.unique(weights[slots == 2])] == approx([1, 1 / 3])
     later = add(ring, replay._replace(sampler=sampler), jax.tree.map(lambda x: x[1:2], rows))
     assert later.sampler.levels[0][0, 3] == 3
+
+
+def test_recent_steps_are_drawn_in_proportion_to_their_place():
+    ring = ring_of(1, 4, 1, 0.5, Recent)
+    replay = ring.empty()
+    for row in range(7):
+        replay = add(
+            ring, replay, jax.tree.map(lambda x, t=row: x[t : t + 1], rows_of(ring, [[0]] * 7))
+        )
+    drawn = np.bincount(gather(ring, replay, draw(replay.sampler, BITS)[0]).action) / len(BITS)
+    assert drawn * 16 == approx([0, 0, 0, 0, 1, 3, 5, 7], abs=0.02)
 
 
 def test_the_sum_tree_is_as_deep_as_the_log_of_its_size():
@@ -136,7 +147,7 @@ def test_training_samples_only_real_successions_even_from_a_reused_array():
 def traced_round(one):
     trainer, s = one.trainer, one.algorithm.settings
     noise, rng = one.algorithm.noise_size(one.model), np.random.default_rng(0)
-    updates = trainer.learner.plan(range(1), 1, noise, ENDLESS, rng)
+    updates = trainer.learner.plan(s, range(1), 1, noise, ENDLESS, rng)
     rows = one.ring.blank_rows(s.round_length, s.num_envs)
     return trainer._learn.trace(trainer.state.agent, one.replay, rows, updates)
 

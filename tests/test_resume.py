@@ -156,14 +156,14 @@ def test_an_environment_that_does_not_repeat_starts_new_episodes():
     assert all(row["return"] == row["length"] for row in log(run, "episodes"))
 
 
-def test_a_longer_run_keeps_its_schedules_and_can_drop_its_replay():
+def test_a_longer_run_goes_on_from_its_logs_and_can_drop_its_replay():
     run = train(FAULTY, out="run")
     before = log(run, "training")
     assert resume().steps == run.steps
     with pytest.raises(valuerl.UsageError, match="can't fall below"):
         resume("run", 100)
     longer = resume("run", 3000)
-    assert longer.settings == run.settings | {"steps": 3000}
+    assert longer.settings == run.settings | {"steps": 3000, "decay_steps": 3000}
     assert log(run, "training")[: len(before)] == before and len(log(run, "final")) == 2
     assert longer.updates == (longer.steps - 100) // 4
     valuerl.drop_replay(run)

@@ -7,8 +7,11 @@ from pytest import approx
 
 from valuerl.agents.models import Valuation
 from valuerl.agents.traces import Appraisal, traced_targets
-from valuerl.networks.scaling import Horizon, ImageScaler, RewardUnits, Scaler
+from valuerl.networks.inputs import encode, updated_scaler
+from valuerl.networks.scaling import DampedScaler, Horizon, ImageScaler, RewardUnits, Scaler
+from valuerl.networks.shrinking import shrunk, shrunk_leaf
 from valuerl.replay.windows import Window
+from valuerl.spaces.observations import Leaf
 
 UPDATE = jax.jit(Scaler.updated)
 
@@ -95,3 +98,23 @@ def test_traced_returns_by_hand():
     assert traced([8, 7, 8], advantage_learning=0.5) == [5, 5.5, 8]
     # The TD errors are −3, −1 and 0, so the gap of 1 is 3/4 of the typical one.
     assert traced([8, 7, 8], tolerance=0.75)[0] == approx(5 - np.exp(-1))
+
+
+def test_damping_spares_smooth_features_and_turns_spikes_down():
+    rng = np.random.default_rng(0)
+    time = np.arange(400)[:, None] + 100 * np.arange(4)[None]
+    spikes = rng.standard_normal(time.shape) * (rng.random(time.shape) < 0.15)
+    rows = np.float32(np.stack([np.sin(time / 20), rng.standard_normal(time.shape), spikes], -1))
+    scaler, leaf = DampedScaler.create(3), Leaf((), "vector", (3,), "float32")
+    for part in np.split(rows, 10):
+        scaler = updated_scaler(leaf, scaler, part)
+    assert np.ravel(scaler.volume) == approx([1, 0.49, 0.05], abs=0.03)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2, 80, 81), (0,)), ((80, 81, 2), (2,))])
+def test_the_slim_encoder_reads_the_mean_of_each_square(shape, axes):
+    leaf = Leaf((), "image", shape, "uint8", 255.0, channel_axes=axes)
+    images = np.random.default_rng(0).integers(256, size=(3, *shape), dtype=np.uint8)
+    (seen,) = encode((shrunk_leaf(leaf),), (None,), (shrunk(leaf, images),)).images
+    whole = np.moveaxis(images, axes[0] + 1, -1)[:, :, :80] / 255
+    assert seen == approx(whole.reshape(3, 40, 2, 40, 2, 2).mean((2, 4)), abs=1e-6)

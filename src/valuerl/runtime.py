@@ -74,3 +74,11 @@ def _start() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         keep_compilations()
     jax.devices()
+
+
+def one_lapack_thread() -> AbstractContextManager[object]:
+    """JAX finds eigenvectors with SciPy's LAPACK, whose rounding depends on its threads."""
+    import scipy.linalg  # noqa: F401 (Only a library that is loaded can be limited.)
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     USER_EVALUATION = 7
     DISTURBANCE = 8
     PLAY_OFF = 9
+    CONFIRMATION = 10
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -1,6 +1,7 @@
 """What actor-critics share, and what the soft ones do."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,11 +13,12 @@ from jax.lax import stop_gradient
 from pydantic import Field
 
 from valuerl.agents.algorithm import Algorithm, Condition
-from valuerl.agents.learning import Losses, PerSample
+from valuerl.agents.learning import Losses, Now, PerSample, State
 from valuerl.agents.models import Acted, Exploration, Model, Valuation
 from valuerl.agents.traces import steps_left_loss
 from valuerl.arrays import Array
 from valuerl.networks.heads import td_loss
+from valuerl.networks.pytree import when
 from valuerl.settings.schema import Positive, Real, Size, setting
 
 
@@ -37,6 +39,40 @@ class ActorCritic(Algorithm):
         q = model.uncentred(taken[0]._replace(centred=target - errors.mean(0)))
         other = sum(steps_left_loss(model, one, batch) for one in taken)
         return Losses(td_loss(errors, self.settings.loss).sum(0), q, abs(errors).mean(0), other)
+
+
+class DelayedActorCritic(ActorCritic):
+    """`loss` trains the critics alone. Each part has an optimiser of its own."""
+
+    policy_delay: Size = setting(2, "Updates of the critics for each of the actor and the targets.")
+
+    @abstractmethod
+    def update_actor(self, state: State, batch: Any, now: Now) -> State:
+        """One step of the actor, and of the target networks."""
+
+    def with_optimizers(self, model: Model, *parts: str) -> State:
+        optimizers = {part: self.optimizer.init(getattr(model, part)) for part in parts}
+        return State(model, model.critics, optimizers)
+
+    def update(self, state: State, batch: Any, now: Now) -> tuple[State, Losses]:
+        def of_critics(model: Model) -> tuple[Array, Losses]:
+            losses = self.loss(state._replace(model=model), batch, now)
+            return self.total(model, losses, batch.weight), losses
+
+        learned, losses = self.step(state, "critics", of_critics, now)
+        is_due = ((now.number + 1) % self.policy_delay == 0) | now.copy_target
+        return when(is_due, lambda state: self.update_actor(state, batch, now), learned), losses
+
+    def step(self, state: State, part: str, loss: Any, now: Now) -> tuple[State, Any]:
+        """Trains one part of the model. `loss` takes the model, and gives a pair."""
+        weights, optimizer, more = self.optimizer.descend(
+            lambda weights: loss(replace(state.model, **{part: weights})),
+            getattr(state.model, part),
+            state.optimizer[part],
+            now.learning_rate,
+        )
+        model = replace(state.model, **{part: weights})
+        return state._replace(model=model, optimizer=state.optimizer | {part: optimizer}), more
 
 
 class SoftActorCritic(ActorCritic):

@@ -49,6 +49,7 @@ class Algorithm(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     learns: ClassVar[type[Model]]
+    value_unit: ClassVar[float] = 1.0  # With scale_rewards, the rewards in one of a critic's units.
     source: ClassVar[Literal["replay", "rollout"]] = "replay"
     # For settings, on top of the parents'. A kind of task, as a key, holds more of them.
     defaults: ClassVar[Recipe] = {}

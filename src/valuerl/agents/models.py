@@ -5,6 +5,7 @@ Except for images and users' encoders, the built-in ones run on NumPy arrays as 
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, NamedTuple, Self, get_type_hints
 
 import jax
@@ -20,7 +21,9 @@ from valuerl.networks.inputs import Inputs, create_scaler, encode, keep_whole, w
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
 from valuerl.networks.scaling import ImageScaler, RewardUnits, Scaler
+from valuerl.networks.shrinking import shrunk, shrunk_leaf
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.observations import Leaf
 from valuerl.spaces.portable import from_text
 
 MakeNetwork = Callable[..., Network]  # From a number of outputs, and `Network.create`'s options.
@@ -41,18 +44,32 @@ class Architecture:
     epsilon: float = 0.0  # How much a model that is not soft explores when it samples.
     normalize: bool = False
     normalize_images: bool = False
+    damp_spikes: bool = False
     layer_norm: bool = False
     layer_norm_images: bool = False
+    slim_images: bool = False
     scale_rewards: bool = False
     center_rewards: bool = False  # Each critic has one more output, for the steps that are left.
 
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        """As the networks read them."""
+        leaves = self.spaces.leaves
+        return tuple(map(shrunk_leaf, leaves)) if self.slim_images else leaves
+
+    def as_read(self, observation: Observation) -> Observation:
+        if not self.slim_images:
+            return observation
+        return tuple(map(shrunk, self.spaces.leaves, observation))
+
     def networks(self, rng: np.random.Generator, encoder: MakeEncoder | None) -> MakeNetwork:
         def network(outputs: int, **options: Any) -> Network:
-            reads: Any = self.spaces.leaves
+            reads: Any = self.leaves
             if encoder and self.observation_space:
                 like = [whole_like(leaf, self.normalize) for leaf in reads]
                 reads = Encoder.create(encoder, from_text(self.observation_space), like, rng)
-            usual = {x: getattr(self, x) for x in ("hidden", "layer_norm", "layer_norm_images")}
+            names = "hidden", "layer_norm", "layer_norm_images", "slim_images"
+            usual = {name: getattr(self, name) for name in names}
             return Network.create(rng, reads, outputs=outputs, **usual | options)
 
         return network
@@ -110,14 +127,14 @@ class Model:
         encoder: MakeEncoder | None = None,
         alpha: float = 1.0,
     ) -> Self:
+        usual: Any = {"log_alpha": np.array(np.log(alpha), np.float32) if a.soft else None}
         return cls(
             architecture=a,
             scalers=tuple(
-                create_scaler(x, a.normalize, a.normalize_images) for x in a.spaces.leaves
+                create_scaler(x, a.normalize, a.normalize_images, a.damp_spikes) for x in a.leaves
             ),
             units=RewardUnits.create() if a.scale_rewards else None,
-            log_alpha=np.array(np.log(alpha), np.float32) if a.soft else None,
-            **cls.create_networks(a, a.networks(rng, encoder), rng),
+            **usual | cls.create_networks(a, a.networks(rng, encoder), rng),
         )
 
     @classmethod
@@ -137,8 +154,8 @@ class Model:
         return [self]
 
     def inputs(self, observation: Observation) -> Inputs:
-        prepare = keep_whole if self.architecture.network else encode
-        return prepare(self.architecture.spaces.leaves, self.scalers, observation)
+        a = self.architecture
+        return (keep_whole if a.network else encode)(a.leaves, self.scalers, a.as_read(observation))
 
     @property
     def scale(self) -> Float[Array, ""] | float:
@@ -246,6 +263,10 @@ class BoxModel(Model):
     def values(self, inputs: Inputs, *action: Array) -> Valuation:
         each = [self.judged_by(critic, inputs, *action) for critic in self.critics]
         return Valuation(self.combined([one.centred for one in each]), each[0].steps_left)
+
+    def judgements(self, observation: Observation, action: Array) -> list[Valuation]:
+        inputs = self.inputs(observation)
+        return [self.judged_by(critic, inputs, action) for critic in self.critics]
 
     def combined(self, values: list[Float[Array, " batch"]]) -> Float[Array, " batch"]:
         return lowest(values)

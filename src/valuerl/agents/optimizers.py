@@ -10,6 +10,7 @@ import jax
 import optax
 from jaxtyping import Float
 
+from valuerl.agents.soap import soap
 from valuerl.arrays import Array
 from valuerl.errors import unknown
 from valuerl.imports import find_code, home_of
@@ -29,8 +30,10 @@ class Optimizer:
     def of(s: Resolved, own: str | MakeOptimizer | None) -> "Optimizer":
         if is_own(s.optimizer):
             return Optimizer(find_code(own or s.optimizer, "optimizer"), s.max_grad_norm)
+        if s.optimizer == "soap":
+            return Optimizer(soap, s.max_grad_norm)
         if s.optimizer not in (names := _optax_names()):
-            raise unknown("optimizer", s.optimizer, names)
+            raise unknown("optimizer", s.optimizer, ["soap", *names])
         options = {"eps": s.adam_epsilon} if takes_adam_epsilon(s.optimizer) else {}
         return Optimizer(partial(getattr(optax, s.optimizer), **options), s.max_grad_norm)
 

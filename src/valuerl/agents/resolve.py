@@ -76,6 +76,7 @@ def resolve(
     preset = recipes.PRESETS.get(explicit.get("preset", ""), {})
     algo = explicit.get("algo") or recipes.default_algo(preset, task.kind)
     auto = recipes.AUTO[task.kind] if algo == "auto" else {}
+    auto = auto and auto | _open_ended(task.defaults | preset | explicit, task.kind)
     builds_on = str(auto.get("builds_on", algo))
     kind = code.algo or catalog.built_in(builds_on)
     _check_actions(kind, algo, task.spaces)
@@ -98,13 +99,14 @@ def resolve(
         return {name: x for name, x in chosen.items() if name in known and x is not None}
 
     chosen = chosen_with(auto)
-    values = chosen | _fitted(bound(chosen).settings, explicit, task)
-    values = bound(values).implied(chosen.keys()) | values
+    values = bound(chosen).implied(chosen.keys()) | chosen
+    values |= _fitted(bound(values).settings, explicit, task)
     unused = _unused(bound(values), task)
     if "n_step" not in explicit:
-        # Without a trace nothing corrects a sum of rewards, so `auto`'s long window must go.
+        # Without a trace nothing corrects a sum of rewards, so a trace's long window must go.
         traced = values.get("trace") and "trace" not in unused
-        plain = chosen_with({}).get("n_step", 1)
+        usual = chosen_with({})
+        plain = 1 if "trace" in usual else usual.get("n_step", 1)
         values["n_step"] = _window_length(bound(values).settings, chosen, task) if traced else plain
     # What one setting's absence leaves without effect goes too.
     while not (more := _unused(bound(_without(values, unused)), task)).keys() <= unused.keys():
@@ -145,13 +147,21 @@ def bind(kind: type[Algorithm], values: Mapping[str, Any], task: Task, code: Cod
     return algorithm
 
 
+def _open_ended(given: Recipe, kind: Kind) -> Recipe:
+    """`auto`'s budget grows, unless it is given or there are no evaluations to go by."""
+    if "steps" in given or 0 in (given.get("steps_cap"), given.get("eval_every")):
+        return {}
+    recipe = recipes.OPEN_ENDED[kind]
+    return recipe | {"steps": min(recipe["steps"], given.get("steps_cap") or recipe["steps"])}
+
+
 def _without(values: Recipe, names: Collection[str]) -> Recipe:
     return {name: value for name, value in values.items() if name not in names}
 
 
 def _turns_off(name: str, value: Any) -> bool:
     """To turn off a part that `auto` may turn on is no mistake, even where it is off anyway."""
-    parts = ("scale_rewards", "center_rewards", "trace", "advantage_learning")
+    parts = ("scale_rewards", "center_rewards", "trace", "advantage_learning", "steps_cap")
     return name in parts and value in (0, "0", "0.0")
 
 
@@ -174,7 +184,7 @@ def _fitted(s: Resolved, explicit: Recipe, task: Task) -> Recipe:
 
 def _window_length(s: Resolved, chosen: Recipe, task: Task) -> int:
     room = (s.replay_size - s.round_steps) // s.num_envs - 1
-    return max(1, min(room, (recipes.AUTO[task.kind] | chosen)["n_step"]))
+    return max(1, min(room, ({"n_step": 16} | recipes.AUTO[task.kind] | chosen)["n_step"]))
 
 
 def _unused(algorithm: Algorithm, task: Task) -> dict[str, str]:
@@ -185,8 +195,14 @@ def _unused(algorithm: Algorithm, task: Task) -> dict[str, str]:
 
 def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     s = algorithm.settings
-    yield "replay_size n_step prioritized", algorithm.source == "replay", "with a replay"
-    yield "trace", not s.prioritized, "without prioritized replay"
+    yield (
+        "replay_size n_step prioritized favor_recent",
+        algorithm.source == "replay",
+        "with a replay",
+    )
+    yield "trace favor_recent", not s.prioritized, "without prioritized replay"
+    yield "damp_spikes", s.normalize, "with normalize"
+    yield "steps_cap", s.eval_every > 0, "with evaluations, which tell whether the run improves"
     yield "center_rewards", s.scale_rewards, "with scale_rewards"
     yield "priority_exponent importance_exponent", s.prioritized, "with prioritized replay"
     yield (
@@ -195,7 +211,7 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
         "with learning_rate_decay, a trace or prioritized replay",
     )
     yield "adam_epsilon", takes_adam_epsilon(s.optimizer), "to Optax's Adam optimisers, by name"
-    yield "normalize_images layer_norm_images", not s.network, "without a network of your own"
+    yield "normalize_images layer_norm_images slim_images", not s.network, "without your network"
     yield "sticky_actions", "sticky_actions" in task.defaults, "to Atari and MinAtar games"
     yield "eval_epsilon", task.spaces.actions.kind == "discrete", "to discrete actions"
     yield "env_workers", task.takes_workers, "to environments that step in Python"
@@ -218,6 +234,8 @@ def _faults(algorithm: Algorithm, task: Task) -> Iterator[str]:
             f"replay_size {s.replay_size} doesn't hold one round of steps. Raise it to "
             f"{least_replay}, or lower num_envs or round_steps."
         )
+    if 0 < s.steps_cap < s.steps:
+        yield f"steps_cap can't be below steps, which is {s.steps:,}."
     if s.env_workers > s.num_envs:
         yield "env_workers can't exceed num_envs."
     if s.stop_score is not None and not s.eval_every:

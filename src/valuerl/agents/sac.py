@@ -124,9 +124,7 @@ class SAC(SoftActorCritic):
             action, log_density = judge.sample(after, next_noise)
             value = judge.values(after, action).centred - judge.alpha * log_density
             target = batch.reward + batch.discount * value
-        inputs = model.inputs(batch.observation)
-        taken = [model.judged_by(critic, inputs, batch.action) for critic in model.critics]
-        return self.regress(model, batch, taken, target)
+        return self.regress(model, batch, model.judgements(batch.observation, batch.action), target)
 
     def returns(self, state: State, window: Window, now: Now) -> Valuation:
         judge = replace(state.model, critics=state.targets)

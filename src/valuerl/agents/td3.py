@@ -3,19 +3,18 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from valuerl.agents.actor_critic import ActorCritic, unless_warming_up
+from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
 from valuerl.agents.learning import Losses, Now, State
 from valuerl.agents.models import Acted, Architecture, BoxModel, Choice, Exploration, MakeNetwork
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.pytree import pytree
 from valuerl.replay.windows import Batch
-from valuerl.settings.schema import Size, Weight, setting
+from valuerl.settings.schema import Weight, setting
 
 Actions = Float[Array, "batch size"]
 
@@ -46,11 +45,10 @@ class DeterministicActorCritic(BoxModel):
         return Choice(action, self.q_values(inputs, action), noise[:, 0] * 0)
 
 
-class TD3(ActorCritic):
+class TD3(DelayedActorCritic):
     exploration_noise: Weight = setting(0.1, "Deviation of the noise on actions in [−1, 1].")
     target_noise: Weight = setting(0.2, "Deviation of the noise that smooths the target's action.")
     target_noise_clip: Weight = setting(0.5, "The largest size of that noise.")
-    policy_delay: Size = setting(2, "Updates of the critics for each of the actor and the targets.")
 
     learns: ClassVar = DeterministicActorCritic
     defaults: ClassVar = {"critics": 2}
@@ -59,11 +57,9 @@ class TD3(ActorCritic):
         return {"epsilon": self.exploration_noise}
 
     def init(self, rng: np.random.Generator) -> State:
+        """`extra` is the target actor."""
         model = self.create_model(rng)
-        optimizer = {
-            name: self.optimizer.init(getattr(model, name)) for name in ("critics", "actor")
-        }
-        return State(model, model.critics, optimizer, extra=model.actor)  # The target actor.
+        return self.with_optimizers(model, "critics", "actor")._replace(extra=model.actor)
 
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
         action = model.best_action(observation, mask) + self.exploration_noise * how.noise
@@ -76,10 +72,10 @@ class TD3(ActorCritic):
         """y = r + d · minₖ Qₖ⁻(s′, π⁻(s′) + clip(noise))"""
         model, limit = state.model, self.target_noise_clip
         judge = replace(model, critics=state.targets, actor=state.extra)
-        inputs, after = model.inputs(batch.observation), model.inputs(batch.next_observation)
+        after = model.inputs(batch.next_observation)
         noise = (self.target_noise * now.noise).clip(-limit, limit).reshape(batch.action.shape)
         value = judge.q_values(after, (judge.policy(after) + noise).clip(-1, 1))
-        taken = [model.judged_by(critic, inputs, batch.action) for critic in model.critics]
+        taken = model.judgements(batch.observation, batch.action)
         return self.regress(model, batch, taken, batch.reward + batch.discount * value)
 
     def actor_loss(self, model: DeterministicActorCritic, batch: Batch) -> Float[Array, ""]:
@@ -88,28 +84,8 @@ class TD3(ActorCritic):
         q = model.judged_by(model.critics[0], inputs, model.policy(inputs)).centred
         return -(batch.weight * q).mean() / model.scale
 
-    def update(self, state: State, batch: Batch, now: Now) -> tuple[State, Losses]:
-        def of_critics(model: Any) -> tuple[Array, Losses]:
-            losses = self.loss(state._replace(model=model), batch, now)
-            return self.total(model, losses, batch.weight), losses
-
-        def delayed(state: State) -> State:
-            state, _ = self._step(state, "actor", lambda x: (self.actor_loss(x, batch), None), now)
-            online = state.model.critics, state.model.actor
-            targets, actor = self.followed((state.targets, state.extra), online, now)
-            return state._replace(targets=targets, extra=actor)
-
-        learned, losses = self._step(state, "critics", of_critics, now)
-        is_due = ((now.number + 1) % self.policy_delay == 0) | now.copy_target
-        return jax.lax.cond(is_due, delayed, lambda state: state, learned), losses
-
-    def _step(self, state: State, part: str, loss: Any, now: Now) -> tuple[State, Any]:
-        """Trains one part of the model, by that part's own optimiser."""
-        weights, optimizer, more = self.optimizer.descend(
-            lambda weights: loss(replace(state.model, **{part: weights})),
-            getattr(state.model, part),
-            state.optimizer[part],
-            now.learning_rate,
-        )
-        model = replace(state.model, **{part: weights})
-        return state._replace(model=model, optimizer=state.optimizer | {part: optimizer}), more
+    def update_actor(self, state: State, batch: Batch, now: Now) -> State:
+        state, _ = self.step(state, "actor", lambda x: (self.actor_loss(x, batch), None), now)
+        online = state.model.critics, state.model.actor
+        targets, actor = self.followed((state.targets, state.extra), online, now)
+        return state._replace(targets=targets, extra=actor)

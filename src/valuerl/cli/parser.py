@@ -51,7 +51,9 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     run = "RUN", "A run's folder."
     resume = command("resume", "Continue a run, or make it longer.", *run)
     resume.add_argument(
-        "--steps", metavar="TOTAL", help="A new budget. Schedules stay as they were."
+        "--steps",
+        metavar="TOTAL",
+        help="A new, fixed budget. A decay over the whole budget stretches with it.",
     )
     resume.add_argument("--env", help="The run's environment, if it lies in a module elsewhere.")
     add_code(resume, "algo network optimizer")

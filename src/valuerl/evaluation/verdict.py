@@ -25,8 +25,11 @@ class Verdict(NamedTuple):
 def is_clearly_worse(later: Returns, earlier: Returns) -> bool:
     """By more than a standard error: a later checkpoint has learned from more."""
     differences = np.subtract(later, earlier)
-    error = differences.std(ddof=1) / len(differences) ** 0.5 if len(differences) > 1 else 0
-    return bool(differences.mean() < -error)
+    return bool(differences.mean() < -_standard_error(differences.tolist()))
+
+
+def _standard_error(sample: Returns) -> float:
+    return float(np.std(sample, ddof=1)) / len(sample) ** 0.5 if len(sample) > 1 else 0
 
 
 def wins_play_off(
@@ -42,6 +45,14 @@ def wins_play_off(
     if (affordable := _affordable(scores, steps)) > 2 * episodes:
         scores = play(affordable)
     return not is_clearly_worse(scores[0].returns, scores[1].returns)
+
+
+def confirms(evaluator: Evaluator, policy: Policy, score: float, episodes: int, seed: int) -> bool:
+    """Whether new episodes reach the score by a standard error. Some evaluation will by luck."""
+    returns = [
+        played.score for played in evaluator.play(policy, episodes, seed, Stream.CONFIRMATION)
+    ]
+    return float(np.mean(returns)) - _standard_error(returns) >= score
 
 
 def judge_run(

@@ -21,6 +21,11 @@ Maps = Float[Array, "batch rows columns filters"]
 
 # Each layer's kernel size, stride and filters.
 NATURE = ((8, 4, 32), (4, 2, 64), (3, 1, 64))
+SLIM = (
+    (6, 3, 16),
+    (3, 2, 32),
+    (3, 1, 32),
+)  # On a shrunk image, an eleventh of the Nature CNN's arithmetic.
 MINATAR = ((3, 1, 16),)
 SMALLEST_FOR_NATURE = 36
 MOST_FOR_PATCHES = 100_000  # Inputs. Up to here, patches beat XLA's convolution on a CPU.
@@ -49,11 +54,12 @@ def has_large_images(spaces: Spaces) -> bool:
 
 
 def create_stack(
-    rng: np.random.Generator, height: int, width: int, channels: int, layer_norm: bool = False
+    rng: np.random.Generator, shape: tuple[int, int, int], layer_norm: bool, slim: bool
 ) -> tuple[tuple[Any, ...], int]:
-    """The Nature CNN's layers, or MinAtar's for small images, and their number of outputs."""
-    stack = []
-    for size, stride, filters in NATURE if min(height, width) >= SMALLEST_FOR_NATURE else MINATAR:
+    """The layers for an image of this shape, and their number of outputs."""
+    stack, (height, width, channels) = [], shape
+    layers = MINATAR if min(height, width) < SMALLEST_FOR_NATURE else SLIM if slim else NATURE
+    for size, stride, filters in layers:
         fan_in = size * size * channels
         kernel = initial_weights(rng, fan_in, size, size, channels, filters)
         norm = LayerNorm.create(filters) if layer_norm else None

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.arrays import Array, Observation
-from valuerl.networks.scaling import ImageScaler, Scaler
+from valuerl.networks.scaling import DampedScaler, ImageScaler, Scaler
 from valuerl.spaces.observations import Leaf
 
 
@@ -36,12 +36,16 @@ def _as_image(leaf: Leaf, batch: Array) -> Float[Array, "batch height width chan
     return image.astype(np.float32) / leaf.scale
 
 
-def create_scaler(leaf: Leaf, vectors: bool, images: bool) -> Any:
+def create_scaler(leaf: Leaf, vectors: bool, images: bool, damped: bool = False) -> Any:
     if leaf.kind == "image" and images:
         height, width, channels = leaf.image_shape
         # The frames of a stack share their statistics.
         return ImageScaler.create(height, width, 1 if leaf.stacked else channels)
-    return Scaler.create(leaf.width) if leaf.kind == "vector" and vectors else None
+    return (
+        (DampedScaler if damped else Scaler).create(leaf.width)
+        if leaf.kind == "vector" and vectors
+        else None
+    )
 
 
 def updated_scaler(leaf: Leaf, scaler: Any, stored: Array) -> Any:
@@ -50,7 +54,10 @@ def updated_scaler(leaf: Leaf, scaler: Any, stored: Array) -> Any:
         return None
     if leaf.stacked:
         return scaler.updated(stored.reshape(-1, *leaf.stored_shape, 1) / np.float32(leaf.scale))
-    return scaler.updated(_ENCODERS[leaf.kind](leaf, stored.reshape(-1, *leaf.shape)))
+    rows = _ENCODERS[leaf.kind](leaf, stored.reshape(-1, *leaf.shape))
+    new = scaler.updated(rows)
+    is_damped = isinstance(scaler, DampedScaler)
+    return scaler.damped(new, rows.reshape(*stored.shape[:2], -1)) if is_damped else new
 
 
 def encode(leaves: tuple[Leaf, ...], scalers: tuple[Any, ...], observation: Observation) -> Inputs:

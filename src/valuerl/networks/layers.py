@@ -56,6 +56,34 @@ class LayerNorm:
         return centred / x.__array_namespace__().sqrt(variance + 1e-5) * self.gain + self.bias
 
 
+@pytree
+class RMSNorm:
+    """With no gain and no bias, at about half of LayerNorm's cost."""
+
+    def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+        if isinstance(x, np.ndarray):
+            return x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + 1e-6)
+        return _normed(x)
+
+
+def _row_means(x: Array) -> Array:
+    """As a product: on a CPU, XLA's sum over rows can take as long as a whole layer."""
+    return product(x, np.full((x.shape[1], 1), 1 / x.shape[1], np.float32))
+
+
+@jax.custom_vjp
+def _normed(x: Array) -> Array:
+    return _normed_with_gain(x)[0]
+
+
+def _normed_with_gain(x: Array) -> tuple[Array, tuple[Array, Array]]:
+    gain = jax.lax.rsqrt(_row_means(x * x) + 1e-6)
+    return x * gain, (x * gain, gain)
+
+
+_normed.defvjp(_normed_with_gain, lambda y, g: ((g - y[0] * _row_means(g * y[0])) * y[1],))
+
+
 def _is_noisy(node: Any) -> bool:
     return isinstance(node, Linear) and node.spread is not None
 

@@ -18,7 +18,7 @@ from valuerl.spaces.observations import Leaf
 class Network:
     stacks: tuple[tuple[Convolution, ...], ...]
     hidden: tuple[Linear, ...]
-    norms: tuple[LayerNorm | None, ...]
+    norms: tuple[Any, ...]
     output: Linear
     encoder: Encoder | None = None
 
@@ -32,11 +32,12 @@ class Network:
         extra_inputs: int = 0,
         layer_norm: bool = False,
         layer_norm_images: bool = False,
+        slim_images: bool = False,
         noisy: bool = False,
     ) -> Any:
         encoder, leaves = (reads, ()) if isinstance(reads, Encoder) else (None, reads)
         images = [leaf.image_shape for leaf in leaves if leaf.kind == "image"]
-        stacks = [create_stack(rng, *shape, layer_norm_images) for shape in images]
+        stacks = [create_stack(rng, shape, layer_norm_images, slim_images) for shape in images]
         inputs = encoder.width if encoder else sum(x.width for x in leaves if x.kind != "image")
         widths = [inputs + extra_inputs + sum(width for _, width in stacks), *hidden, outputs]
         *layers, output = (

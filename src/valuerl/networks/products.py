@@ -25,10 +25,12 @@ def in_memory(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return with_layout_constraint(jax.numpy.asarray(x), Layout(tuple(range(x.ndim))))
 
 
-def _transposed_product(
+def transposed_product(
     x: Float[Array, "rows inputs"], y: Float[Array, "rows outputs"]
 ) -> Float[Array, "inputs outputs"]:
     """xᵀ y, by way of whichever transposition moves less."""
+    if has_accelerator():
+        return product(x.T, y)
     if x.size <= y.size + x.shape[1] * y.shape[1]:
         return _transposed(x) @ y
     return _transposed(_transposed(y) @ x)
@@ -50,7 +52,7 @@ def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     x, weight = inputs
-    return gradient @ weight.T, _transposed_product(x, gradient)
+    return gradient @ weight.T, transposed_product(x, gradient)
 
 
 _product_on_cpu.defvjp(_forward, _backward)

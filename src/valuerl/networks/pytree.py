@@ -1,7 +1,7 @@
 """Frozen dataclasses that JAX can trace, and their arrays by name."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -66,3 +66,8 @@ def to_named(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
 
 def from_named(like: T, arrays: Mapping[str, np.ndarray], prefix: str = "") -> T:
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path, prefix)], like)
+
+
+def when(due: Any, change: Callable[[T], T], state: T) -> T:
+    """`lax.cond` as a loop of no or one turn: in place, and under `vmap` idle if no run is due."""
+    return jax.lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (due, state))[1]

@@ -13,6 +13,7 @@ BULK = 5.0  # Deviations. Readings beyond it can't inflate the deviation unless 
 TAIL = 4.0  # The most that lying beyond the bulk adds to an input.
 SHARPEST = 10.0  # Readings in the tail that differ by a tenth of their size stay well apart.
 COMMON = 0.1  # A feature that leaves its usual value less often than this has no bulk.
+QUIETEST = 0.05
 DIMMEST = 1 / 8  # The least deviation that a channel is divided by, as a share of its peak.
 
 
@@ -102,6 +103,38 @@ class Scaler:
         # Readings just past the bulk would blur the scale of those far out.
         tail = self.tail.updated(jnp.where(distance > 2 * reach, distance - reach, 0), deviation)
         return Scaler(count, mean, deviation, _inverse(deviation), BULK * deviation, tail)
+
+
+@pytree
+class DampedScaler(Scaler):
+    """Turns down features that jump at some steps and stand still at most, such as contact forces.
+
+    Standardised, dozens of them drown the few that tell the state. None is silenced.
+    """
+
+    volume: Array
+    moments: Array  # Running means of z, z², the square of its step, and whether it stepped.
+
+    @staticmethod
+    def create(width: int) -> Any:
+        volume, moments = np.ones((1, width), np.float32), np.zeros((4, width), np.float32)
+        return DampedScaler(**vars(Scaler.create(width)), volume=volume, moments=moments)
+
+    def __call__(self, x: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+        return Scaler.__call__(self, x) * self.volume
+
+    def damped(self, new: Scaler, x: Float[Array, "time envs width"]) -> Any:
+        """A feature stays loud if it changes smoothly, or else if it changes at most steps."""
+        volume, moments = self.volume, self.moments
+        if len(x) > 1:
+            z = new(x.reshape(-1, x.shape[2])).reshape(x.shape)
+            step = jnp.diff(z, axis=0)
+            seen = jnp.stack([each.mean((0, 1)) for each in (z, z**2, step**2, step != 0)])
+            moments += (seen - moments) * (x.shape[0] * x.shape[1] / new.count)
+            mean, square, jumps, moves = moments
+            correlation = 1 - jumps / (2 * (square - mean**2) + 1e-12)
+            volume = (jnp.maximum(correlation, 0.7 * moves) ** 2).clip(QUIETEST, 1)[None]
+        return DampedScaler(**vars(new), volume=volume, moments=moments)
 
 
 @pytree

@@ -45,7 +45,7 @@ class Ring:
     size: int
     num_envs: int
     gamma: float = 0.99
-    prioritized: bool = False
+    sampler: type[Uniform | Prioritized] = Uniform
 
     @property
     def stack(self) -> int:
@@ -68,7 +68,7 @@ class Ring:
     def empty(self) -> Replay:
         slots = self.length * self.num_envs
         rows = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype), self.blank_rows(1))
-        sampler = (Prioritized if self.prioritized else Uniform).empty(self.length, self.num_envs)
+        sampler = self.sampler.empty(self.length, self.num_envs)
         return Replay(rows, jnp.zeros((), jnp.int32), sampler)
 
     def slots(self, times: Int[Array, " time"]) -> Int[Array, "time envs"]:

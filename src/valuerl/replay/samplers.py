@@ -24,10 +24,10 @@ class Uniform(NamedTuple):
     head: Int[Array, ""]
     tail: Int[Array, ""]
 
-    @staticmethod
-    def empty(length: int, num_envs: int) -> "Uniform":
+    @classmethod
+    def empty(cls, length: int, num_envs: int) -> "Uniform":
         zero = jnp.zeros((), jnp.int32)
-        return Uniform(
+        return cls(
             jnp.zeros(length * num_envs, jnp.int32), jnp.zeros(length, jnp.int32), zero, zero
         )
 
@@ -43,7 +43,7 @@ class Uniform(NamedTuple):
         before = put(self.queued_before, slots[:, 0] // num_envs, place[::num_envs])
         # Until the ring wraps, the time after the expired ones is unwritten, and reads 0.
         oldest = (expired[-1, 0] // num_envs + 1) % len(before)
-        return Uniform(
+        return type(self)(
             put(self.queue, places, slots.ravel()),
             before,
             self.head + real.sum(dtype=jnp.int32),
@@ -53,13 +53,23 @@ class Uniform(NamedTuple):
     def draw(
         self, bits: UInt32[Array, " batch"], importance_exponent: Float[Array, ""]
     ) -> tuple[Int[Array, " batch"], Float[Array, " batch"]]:
-        offset = (bits % (self.head - self.tail).astype(jnp.uint32)).astype(jnp.int32)
+        offset = self.offset(bits, self.head - self.tail)
         return self.queue[(self.tail + offset) % len(self.queue)], jnp.ones(len(bits))
+
+    def offset(self, bits: UInt32[Array, " batch"], size: Int[Array, ""]) -> Int[Array, " batch"]:
+        return (bits % size.astype(jnp.uint32)).astype(jnp.int32)
 
     def reprioritized(
         self, slots: Int[Array, " batch"], priorities: Float[Array, " batch"]
     ) -> "Uniform":
         return self
+
+
+class Recent(Uniform):
+    """A transition's chance is in proportion to its place in the queue."""
+
+    def offset(self, bits: UInt32[Array, " batch"], size: Int[Array, ""]) -> Int[Array, " batch"]:
+        return jnp.minimum((jnp.sqrt(bits / 2.0**32) * size).astype(jnp.int32), size - 1)
 
 
 class Prioritized(NamedTuple):

@@ -111,8 +111,9 @@ def _announced(
 ) -> Display:
     display = stack.enter_context(closing(display_for(progress)))
     s = plan.record.settings
+    more = f", and up to {s.steps_cap:,} while it improves," if s.steps_cap > s.steps else ""
     display.say(
-        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} steps in {folder.path}"
+        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} steps{more} in {folder.path}"
     )
     if lacks_its_gpu(plan.record):
         display.say("JAX finds no GPU, so this run goes on with the CPU.")

@@ -16,6 +16,7 @@ Callback = Callable[[Evaluation], bool | None]
 @dataclass(frozen=True)
 class Stepped:
     step: int
+    budget: int
     episodes: list[Episode]
 
 
@@ -49,7 +50,7 @@ Listener = Callable[[Event], bool | None]  # True asks the run to stop.
 
 def to_logs(logs: Logs, event: Event) -> None:
     match event:
-        case Stepped(_, episodes):
+        case Stepped(episodes=episodes):
             logs.add("episodes", episodes)
         case Measured(step, scheduled, seconds, updates, episode_count, means):
             logs.add("training", [(step, scheduled, updates, episode_count, *means.values())])
@@ -81,14 +82,13 @@ def to_callback(callback: Callback, event: Event) -> bool | None:
 @dataclass
 class ToDisplay:
     display: Display
-    budget: int
     evaluates: bool
     status: str = ""
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Stepped(step):
-                self.display.update(step, self.budget, self.status)
+            case Stepped(step, budget):
+                self.display.update(step, budget, self.status)
             case Measured(episodes=episodes, means=means) if episodes and not self.evaluates:
                 self.status = f"training return {means['return']:,.4g}"
             case Evaluated(result=result):

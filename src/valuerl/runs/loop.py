@@ -8,6 +8,7 @@ from valuerl.interrupts import Aborted, deferred_interrupts
 from valuerl.runs.assignments import Assignment
 from valuerl.runs.device import on_device
 from valuerl.runs.runner import Runner
+from valuerl.runtime import one_lapack_thread
 from valuerl.training import trainee
 from valuerl.training.trainer import Trainer
 
@@ -49,6 +50,8 @@ def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None
     plan = max((one.plan for one in assignments), key=lambda plan: plan.replay_bytes)
     with ExitStack() as stack:
         stack.enter_context(on_device(plan.record, plan.replay_bytes, len(assignments)))
+        if plan.record.settings.optimizer == "soap":
+            stack.enter_context(one_lapack_thread())
         poll = stack.enter_context(deferred_interrupts())
         trainer = Trainer(plan.learner, plan.source, len(assignments), stack)
         for place in range(len(assignments)):

@@ -27,6 +27,7 @@ from valuerl.imports import (
     short_name,
 )
 from valuerl.policy import Conditions, stored_conditions
+from valuerl.runs.budget import lengthened
 from valuerl.runs.rehearsal import rehearse
 from valuerl.seeds import Stream
 from valuerl.settings import recipes
@@ -139,7 +140,8 @@ def plan_stored(
     record = folder.record()
     s = record.settings
     if steps is not None:
-        s = s.model_copy(update={"steps": validate(Settings, {"steps": steps}).steps})
+        s = lengthened(s, validate(Settings, {"steps": steps}).steps)
+        s = s.model_copy(update={"steps_cap": 0}) if s.steps_cap else s
     if env is None:
         if record.env is None:
             raise UsageError("This run trained on a function or an instance. Pass env= again.")

@@ -23,13 +23,14 @@ from valuerl.training.collection import first_carried, request, unpacked
 from valuerl.training.learner import Learner, Updates
 from valuerl.training.units import having_seen
 
+TRUSTED = ("adam", "radam", "soap")  # The optimisers of the built-in defaults.
 RESERVED = {*COLUMNS["training"].split(), "env", "variant", "seed"}  # Reports add the last three.
 
 
 def rehearse(learner: Learner) -> tuple[str, ...]:
     """Nothing is computed. Returns the names of the algorithm's own figures."""
     algorithm, s = learner.algorithm, learner.algorithm.settings
-    if not any(":" in (name or "") for name in (s.algo, s.network)) and s.optimizer == "adam":
+    if not any(":" in (name or "") for name in (s.algo, s.network)) and s.optimizer in TRUSTED:
         return ()
     start_jax(wide=has_large_images(algorithm.spaces))
     name, rng = type(algorithm).__name__, np.random.default_rng(0)
@@ -46,7 +47,7 @@ def rehearse(learner: Learner) -> tuple[str, ...]:
             _rehearse_loading(algorithm, state.model, f"{name}.init")
         with blaming(f"{name} failed to learn"):
             horizon = Horizon(np.float32(0), np.float32(0))
-            updates = learner.plan(range(1), 1, algorithm.noise_size(state.model), horizon, rng)
+            updates = learner.plan(s, range(1), 1, algorithm.noise_size(state.model), horizon, rng)
             figures = jax.eval_shape(lambda *x: _update_once(learner, name, *x), state, updates)
     return tuple(figures)
 

@@ -16,17 +16,17 @@ import jax
 
 from valuerl.agents.models import Model
 from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
-from valuerl.evaluation.verdict import judge_run, wins_play_off
+from valuerl.evaluation.verdict import confirms, judge_run, wins_play_off
 from valuerl.imports import import_extra
 from valuerl.policy import Policy
-from valuerl.runs import events
+from valuerl.runs import budget, events
 from valuerl.runs.assignments import Assignment
 from valuerl.runs.events import Evaluated, Event, Listener, Measured, Noted, Stepped
 from valuerl.runs.keeper import Keeper
 from valuerl.seeds import Stream
 from valuerl.storage.checkpoint import Checkpoints
 from valuerl.storage.files import reading, set_aside, write_json, writing
-from valuerl.storage.logs import Logs, evaluation_returns, has_rows, log_files
+from valuerl.storage.logs import Logs, has_rows, log_files, logged_returns
 from valuerl.training.tally import Totals
 from valuerl.training.trainee import Trainee
 from valuerl.training.trainer import Trainer
@@ -69,7 +69,7 @@ class Runner:
         self._listeners: list[Listener] = [
             partial(events.to_logs, self._logs),
             self._save_a_new_policy,
-            events.ToDisplay(assignment.display, s.steps, bool(s.eval_every)),
+            events.ToDisplay(assignment.display, bool(s.eval_every)),
         ]
 
     @property
@@ -118,6 +118,8 @@ class Runner:
             self._measure()
         if evaluator and s.eval_every and self._is_due(marks.evaluated_step, s.eval_every):
             self._evaluate(evaluator)
+        if self._may_grow() and self._still_improves():
+            self._grow()
         if self._is_over():
             self._finish()
         self._poll()  # A signal that came while the run finished still stops its caller.
@@ -125,7 +127,7 @@ class Runner:
 
     def count_round(self) -> None:
         episodes = self.trainee.count()
-        self._emit(Stepped(self.steps, episodes))
+        self._emit(Stepped(self.steps, self._settings.steps, episodes))
 
     def salvage(self, error: BaseException) -> None:
         """Save what an error or a signal has left."""
@@ -172,14 +174,27 @@ class Runner:
     def _is_over(self) -> bool:
         return self.steps >= self._settings.steps or self._marks.stopped_early
 
+    def _may_grow(self) -> bool:
+        s = self._settings
+        return s.steps <= self.steps < s.steps_cap and not self._marks.stopped_early
+
+    def _still_improves(self) -> bool:
+        curves = (logged_returns(self._folder.path, log) for log in ("evaluations", "episodes"))
+        return budget.still_improves(self._settings, *curves)
+
+    def _grow(self) -> None:
+        self._save()  # First, or a resume could take the steps before this by the new schedules.
+        self._settings = self.trainee.settings = budget.doubled(self._settings)
+        self._folder.write_record(self._plan.record.model_copy(update={"settings": self._settings}))
+
     def _is_due(self, last: int, period: int) -> bool:
         period = self._at_least_a_round(period)
         return self.steps // period > last // period or (self._is_over() and self.steps > last)
 
     def _moment(self, period: int) -> tuple[int, int, float]:
         """The step, the step that it stands for, and the time so far."""
-        budget, period = self._settings.steps, self._at_least_a_round(period)
-        scheduled = budget if self.steps >= budget else self.steps // period * period
+        end, period = self._settings.steps, self._at_least_a_round(period)
+        scheduled = end if self.steps >= end else self.steps // period * period
         return self.steps, scheduled, self._seconds()
 
     def _at_least_a_round(self, period: int) -> int:
@@ -203,15 +218,17 @@ class Runner:
         # Every evaluation plays the same episodes, so that luck doesn't pick the best checkpoint.
         member, policy = evaluator.best_member(self._current(), s.eval_episodes, s.seed)
         result = evaluator.evaluate(policy, s.eval_episodes, s.seed, Stream.EVALUATION)
+        if s.stop_score is not None and result.mean_return >= s.stop_score:
+            episodes = max(s.eval_episodes, s.final_episodes)
+            marks.stopped_early = confirms(evaluator, policy, s.stop_score, episodes, s.seed)
         marks.evaluated_step = self.steps
-        marks.stopped_early = s.stop_score is not None and result.mean_return >= s.stop_score
-        if self._keeper.prefers(result.returns):
+        if marks.stopped_early or self._keeper.prefers(result.returns):
             self._keeper.keep(policy.model, self.steps, member, result.returns)
         self._emit(Evaluated(*self._moment(s.eval_every), member, result))
 
     def _save_a_new_policy(self, event: Event) -> None:
         if isinstance(event, Evaluated) and self._keeper.facts.policy_step == event.step:
-            self._save(replay=self._settings.keep_replay or not self._is_over())
+            self._save(replay=self._settings.keep_replay or not self._is_over() or self._may_grow())
 
     def _finish(self) -> None:
         s, marks, evaluator, keeper = self._settings, self._marks, self._evaluator, self._keeper
@@ -226,7 +243,7 @@ class Runner:
         final, judgement = None, {}
         if evaluator and s.final_episodes:
             final = evaluator.evaluate(self._policy(), s.final_episodes, s.seed, Stream.FINAL)
-            curve = evaluation_returns(self._folder.path)
+            curve = logged_returns(self._folder.path)
             judgement = judge_run(
                 evaluator, self._policy(), final, curve, s.seed, self.steps, last_won
             )
@@ -261,7 +278,7 @@ class Runner:
         member, last = evaluator.best_member(self._current(), s.eval_episodes, s.seed)
         if not wins_play_off(evaluator, last, self._policy(), s.eval_episodes, s.seed, self.steps):
             return False
-        returns = evaluation_returns(self._folder.path)[self._marks.evaluated_step]
+        returns = logged_returns(self._folder.path)[self._marks.evaluated_step]
         self._keeper.keep(last.model, self.steps, member, returns)
         self._save(replay=s.keep_replay)
         return True

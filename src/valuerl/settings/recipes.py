@@ -20,6 +20,7 @@ ALGORITHMS = {
     "sac": "sac:SAC",
     "td3": "td3:TD3",
     "tqc": "tqc:TQC",
+    "lambda-ac": "lambda_ac:LambdaActorCritic",
 }
 
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
@@ -150,7 +151,20 @@ AUTO: dict[Kind, Recipe] = {
     },
     "tabular": _AUTO_Q | {"trace": 0.5, "n_step": 8, "trace_tolerance": 1.0},
     "image": _AUTO_Q
-    | {"normalize_images": True, "n_step": 8, "learning_rate": 2.5e-4, "learning_rate_decay": 0.1},
+    | {
+        "normalize_images": True,
+        "slim_images": True,
+        "hidden": (256,),
+        "layer_norm": True,
+        "n_step": 8,
+        "learning_rate": 5e-4,
+        "learning_rate_decay": 0.1,
+        "round_steps": 128,
+        "target_period": 500,
+        "replay_size": OfBudget(0.5, least=100_000, most=1_000_000),
+        "exploration_steps": OfBudget(0.15, most=100_000),
+        "eval_episodes": 3,
+    },
     "grid": _AUTO_Q
     | {
         "normalize_images": True,
@@ -158,18 +172,19 @@ AUTO: dict[Kind, Recipe] = {
         "steps_per_update": 8,
         "target_period": 250,
     },
-    "box": _AUTO
-    | _AUTO_VECTOR
-    | {
-        "builds_on": "sac",
-        "leap": 0.1,
-        "steps": 130_000,
-        "warmup_steps": 5_000,
-        "steps_per_update": 4,
-        "replay_size": OfBudget(0.2, least=30_000),
-    },
+    "box": {"builds_on": "lambda-ac", "keep": "recent", "eval_episodes": 5},
     "image-box": _AUTO
     | {"builds_on": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
+}
+
+# What `auto` adds when nothing fixes its budget: the first one, and how far it may grow.
+OPEN_ENDED: dict[Kind, Recipe] = {
+    "vector": {"steps": 180_000, "steps_cap": 5_000_000},
+    "tabular": {"steps": 100_000, "steps_cap": 2_000_000},
+    "image": {"steps": 200_000, "steps_cap": 5_000_000},
+    "grid": {"steps": 500_000, "steps_cap": 5_000_000},
+    "box": {"steps": 64_000, "eval_every": OfBudget(1 / 8), "steps_cap": 5_000_000},
+    "image-box": {"steps": 200_000, "steps_cap": 2_000_000},
 }
 
 _AS_PUBLISHED: Recipe = {"scale_rewards": False}

@@ -76,6 +76,9 @@ class Settings(BaseModel):
         None, "Common", "A paper's settings. Explicit settings win over it."
     )
     steps: Size = _setting(1, "Common", "The training budget.")
+    steps_cap: Count = _setting(
+        0, "Common", "The budget doubles while the run improves, up to this; 0 keeps it fixed."
+    )
     seed: Seed = _setting(0, "Common", "The same seed gives the same run on one machine.")
 
     eval_every: Count = _setting(0, "Run", "Steps between evaluations; 0 for none.")
@@ -90,7 +93,9 @@ class Settings(BaseModel):
     keep: Literal["best", "recent", "last"] = _setting(
         "best", "Run", "The policy's checkpoint. `recent` is the latest that is not clearly worse."
     )
-    stop_score: Real | None = _setting(None, "Run", "Stop once an evaluation reaches this score.")
+    stop_score: Real | None = _setting(
+        None, "Run", "Stop once an evaluation reaches this score, and new episodes confirm it."
+    )
     checkpoint_seconds: Weight = _setting(
         120.0, "Run", "Time between checkpoints; 0 saves after every round."
     )
@@ -123,6 +128,9 @@ class Settings(BaseModel):
     normalize: bool = _setting(
         False, "Environment", "Standardise vector observations by their running statistics."
     )
+    damp_spikes: bool = _setting(
+        False, "Environment", "Turn down features that mostly stand still and sometimes jump."
+    )
     normalize_images: bool = _setting(
         False, "Environment", "Centre each pixel, and scale each channel, by running statistics."
     )
@@ -135,7 +143,9 @@ class Settings(BaseModel):
 
     gamma: Share = _setting(0.99, "Learning", "The discount.")
     optimizer: Code = _setting(
-        "adam", "Learning", "An Optax optimiser's name, or a function from a learning rate to one."
+        "adam",
+        "Learning",
+        "soap, an Optax optimiser's name, or a function from a learning rate to one.",
     )
     learning_rate: Positive = _setting(3e-4, "Learning", "The optimiser's step size.")
     learning_rate_decay: Share = _setting(
@@ -147,6 +157,11 @@ class Settings(BaseModel):
     adam_epsilon: Positive = _setting(1e-8, "Learning", "Added to Adam's denominator.")
     batch_size: Size = _setting(256, "Learning", "Transitions in each update.", le=65_536)
     replay_size: Size = _setting(1_000_000, "Learning", "Steps that the replay holds.")
+    favor_recent: bool = _setting(
+        False,
+        "Learning",
+        "Replay a step in proportion to its place, from the oldest to the newest.",
+    )
     warmup_steps: Count = _setting(0, "Learning", "Random steps before the first update.")
     steps_per_update: Annotated[Real, Field(ge=1 / 64)] = _setting(
         1.0, "Learning", "Steps for each gradient update; 0.5 is two updates a step."
@@ -176,6 +191,11 @@ class Settings(BaseModel):
     )
     hidden: Layers = _setting((128, 128), "Network", "Widths of the hidden layers.")
     layer_norm: bool = _setting(False, "Network", "LayerNorm in each hidden layer.")
+    slim_images: bool = _setting(
+        False,
+        "Network",
+        "Shrink large images to 40 to 79 pixels, for two small convolutions.",
+    )
     layer_norm_images: bool = _setting(
         False, "Network", "LayerNorm over the channels, after each convolution."
     )

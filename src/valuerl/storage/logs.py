@@ -32,9 +32,9 @@ def has_rows(folder: Path, name: str) -> bool:
     return path.exists() and bool(path.read_bytes().partition(b"\n")[2])
 
 
-def evaluation_returns(folder: Path) -> dict[int, list[float]]:
-    """The returns of each evaluation, by its step."""
-    with log_files(folder)["evaluations"].open() as file:
+def logged_returns(folder: Path, log: str = "evaluations") -> dict[int, list[float]]:
+    """By their step."""
+    with log_files(folder)[log].open() as file:
         by_step = groupby(csv.DictReader(file), itemgetter("step"))
         return {int(step): [float(row["return"]) for row in rows] for step, rows in by_step}
 

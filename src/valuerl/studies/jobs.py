@@ -90,7 +90,9 @@ def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
 
 def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]:
     """A setting from the top of the file holds for the variants that can use it."""
-    settings = {"keep_replay": False} | override(cell.shared, cell.own)
+    settings = {"keep_replay": False, "steps_cap": 0} | override(cell.shared, cell.own)
+    if settings["steps_cap"]:
+        raise UsageError("A study compares its runs at fixed budgets, so it takes no steps_cap.")
     algo = settings.get("algo", "")
     if not isinstance(algo, str) or any(x.startswith("__main__:") for x in (algo, cell.env)):
         raise UsageError(

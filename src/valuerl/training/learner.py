@@ -13,10 +13,13 @@ from jaxtyping import Bool, Float, Int
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import Lesson, Losses, Now, State
 from valuerl.arrays import Array
+from valuerl.networks.pytree import trainable
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Ring, Rows
+from valuerl.replay.samplers import Prioritized, Recent, Uniform
 from valuerl.replay.sources import Bits, Replayed, Rollout, StepSource
 from valuerl.replay.windows import Window, decisions_in
+from valuerl.settings.schema import Resolved
 from valuerl.training import schedules
 from valuerl.training.units import having_seen, recentred
 
@@ -48,10 +51,11 @@ class Learner:
         if self.algorithm.source == "rollout":
             return Rollout(Ring(spaces, s.round_length * s.num_envs, s.num_envs, s.gamma))
         # No larger than the budget can fill, though half of the rows could be resets.
-        most_rows = 2 * (s.steps + (s.round_length + 1) * s.num_envs)
+        most_rows = 2 * (max(s.steps, s.steps_cap) + (s.round_length + 1) * s.num_envs)
         size = min(s.replay_size, 1 << most_rows.bit_length())  # Like budgets share a compilation.
         width = max(sum(leaf.width for leaf in spaces.leaves), spaces.actions.size, *s.hidden)
-        ring = Ring(spaces, size, s.num_envs, s.gamma, s.prioritized)
+        sampler = Prioritized if s.prioritized else Recent if s.favor_recent else Uniform
+        ring = Ring(spaces, size, s.num_envs, s.gamma, sampler)
         return Replayed(ring, s.n_step, MOST_NUMBERS // width)
 
     @property
@@ -65,9 +69,14 @@ class Learner:
         return has_returns and (is_fresh or self.algorithm.settings.trace > 0)
 
     def plan(
-        self, due: range, new_steps: int, noise: int, horizon: Horizon, rng: np.random.Generator
+        self,
+        s: Resolved,
+        due: range,
+        new_steps: int,
+        noise: int,
+        horizon: Horizon,
+        rng: np.random.Generator,
     ) -> Updates:
-        s = self.algorithm.settings
         most = math.ceil(s.round_length * s.num_envs / s.steps_per_update) + 1
         bits = self.source.bits(rng, (most, s.batch_size), new_steps)
         now = schedules.for_updates(s, due.start, most, noise, rng)
@@ -82,7 +91,9 @@ class Learner:
         state = having_seen(self.algorithm, state, rows, updates.horizon, has_learned)
         learn = self._in_blocks if self.takes_lessons else self._one_by_one
         state, replay, sums = learn(state, replay, updates, jnp.zeros(2 + len(self.figures)))
-        weights = jnp.concatenate([weight.ravel() for weight in jax.tree.leaves(state.model)])
+        weights = jnp.concatenate(
+            [weight.ravel() for weight in jax.tree.leaves(trainable(state.model))]
+        )
         return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
 
     def batch(self, state: State, replay: Replay, slots: Array, weight: Array) -> Any:

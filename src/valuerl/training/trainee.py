@@ -53,7 +53,8 @@ class Trainee:
         self, trainer: Trainer, place: int, algorithm: Algorithm, source: Source, closing: ExitStack
     ) -> None:
         self.trainer, self.place, self.algorithm = trainer, place, algorithm
-        s, self.ring = algorithm.settings, trainer.learner.ring
+        self.settings = s = algorithm.settings  # Its budget and schedules may grow.
+        self.ring = trainer.learner.ring
         self.clock, self._running = Clock(), np.zeros((s.num_envs, 4))
         self.is_whole = self.knows_episodes = True
         self.older_model_has_learned = False
@@ -86,7 +87,7 @@ class Trainee:
 
     def count(self) -> list[Episode]:
         """Count the steps that were collected, and plan the updates that fall due."""
-        s, clock, trajectory = self.algorithm.settings, self.clock, self.collected
+        s, clock, trajectory = self.settings, self.clock, self.collected
         if isinstance(trajectory, Exception):
             raise trajectory
         self.settle()
@@ -100,7 +101,7 @@ class Trainee:
         due = range(first, clock.updates_due if clock.steps >= clock.refill_until else first)
         horizon = horizon_of(s, clock.shortest_terminated, clock.longest_episode)
         rng = generator(s.seed, Stream.LEARNING, clock.rounds)
-        updates = self.trainer.learner.plan(due, new_steps, self._noise_size, horizon, rng)
+        updates = self.trainer.learner.plan(s, due, new_steps, self._noise_size, horizon, rng)
         rows = Rows.of(trajectory.action, trajectory.steps, s.clip_rewards)
         self.work = Work(rows, updates, self._learned)
         clock.rounds += 1

@@ -35,13 +35,13 @@ def having_seen(
     algorithm: Algorithm, state: State, rows: Rows, horizon: Horizon, has_learned: Bool[Array, ""]
 ) -> State:
     """The state with these rows counted in its scaling."""
-    leaves, old = algorithm.spaces.leaves, state.model.units
-    scalers = tuple(map(updated_scaler, leaves, state.model.scalers, rows.observation))
+    a, old = state.model.architecture, state.model.units
+    scalers = tuple(map(updated_scaler, a.leaves, state.model.scalers, a.as_read(rows.observation)))
     model = replace(state.model, scalers=scalers)
     if old is None:
         return state._replace(model=model)
     new = old.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
-    new = replace(new, scale=jnp.maximum(new.scale, algorithm.fixed_alpha))
+    new = replace(new, scale=jnp.maximum(new.scale * algorithm.value_unit, algorithm.fixed_alpha))
 
     def converted(critic: Network) -> Network:
         if not algorithm.settings.center_rewards:

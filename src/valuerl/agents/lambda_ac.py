@@ -1,0 +1,214 @@
+"""An actor-critic for the least time to a good policy. `auto` uses it for Box actions.
+
+It is SAC's sampling actor on λ-returns that hold no entropy, so Q is an expected return. Nothing in
+it follows the budget: in place of a falling learning rate, the policy is the actor's running mean.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.lax import stop_gradient
+from jaxtyping import Float
+
+from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
+from valuerl.agents.algorithm import Condition
+from valuerl.agents.learning import Lesson, Losses, Now, State
+from valuerl.agents.models import Acted, Architecture, Choice, Exploration, MakeNetwork, Valuation
+from valuerl.agents.sac import Actions, GaussianActorCritic
+from valuerl.agents.traces import Appraisal, traced_targets
+from valuerl.arrays import Array, Mask, Observation
+from valuerl.equations import huber, squashed_gaussian
+from valuerl.networks.inputs import Inputs
+from valuerl.networks.layers import RMSNorm
+from valuerl.networks.network import Network
+from valuerl.networks.pytree import pytree, retrained, trainable
+from valuerl.replay.windows import Batch, Window
+from valuerl.settings.recipes import OfBudget, Recipe
+from valuerl.settings.schema import Positive, Real, Weight, setting
+
+ALPHA_RATE = 2e-3  # The most that one of the actor's updates changes log α.
+RECENCY = 30  # The policy averages about the last 1/this of the actor's updates.
+
+
+@pytree
+class AveragedActorCritic(GaussianActorCritic):
+    explorer: Any  # The actor that learns and acts in training. `actor` is its running mean.
+
+    @classmethod
+    def create_networks(
+        cls, a: Architecture, network: MakeNetwork, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        def quiet(plain: Network, gain: float) -> Network:
+            output = replace(
+                plain.output, weight=gain * plain.output.weight, bias=0 * plain.output.bias
+            )
+            return replace(plain, output=output, norms=tuple(x and RMSNorm() for x in plain.norms))
+
+        plain = super().create_networks(a, network, rng)
+        actor, critics = quiet(plain["actor"], 0.01), tuple(quiet(x, 0.1) for x in plain["critics"])
+        log_alpha = np.array(np.log(0.01), np.float32)
+        return {"critics": critics, "actor": actor, "explorer": actor, "log_alpha": log_alpha}
+
+    def exploring(self) -> Any:
+        return replace(self, actor=self.explorer, explorer=None)
+
+    def sample(self, inputs: Inputs, noise: Actions) -> tuple[Actions, Float[Array, " batch"]]:
+        outputs, size = self.actor(inputs), noise.shape[-1]
+        log_std = 3 * outputs.__array_namespace__().tanh(outputs[:, size:] + 0.5) - 2
+        return squashed_gaussian(outputs[:, :size], log_std, noise)
+
+    def choose(
+        self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
+    ) -> Choice:
+        """Here `epsilon` is 1 to sample, and 0 for the mean."""
+        inputs = self.inputs(observation)
+        action, _ = self.sample(inputs, epsilon * noise)
+        return Choice(action, self.q_values(inputs, action), noise[:, 0] * 0)
+
+
+class LambdaActorCritic(DelayedActorCritic):
+    target_entropy: Real = setting(0.0, "What α aims at. Default: −1 for each dimension.")
+    actor_rate: Positive = setting(0.5, "The actor's learning rate, as a share of the critics'.")
+    exploration_noise: Weight = setting(
+        0.3,
+        "More noise on the last environment's actions. The others get less, and the first none.",
+    )
+    leap: Weight = setting(
+        0.1, "Draws the actor to random actions that the critics rate above its own."
+    )
+
+    learns: ClassVar = AveragedActorCritic
+    value_unit: ClassVar = 10.0
+    defaults: ClassVar = {
+        "critics": 2,
+        "optimizer": "soap",
+        "learning_rate": 2e-3,
+        "learning_rate_decay": 1.0,
+        "layer_norm": True,
+        "normalize": True,
+        "damp_spikes": True,
+        "center_rewards": True,
+        "trace": 0.5,
+        "n_step": 8,
+        "tau": 0.04,
+        "favor_recent": True,
+        "box": {
+            "num_envs": 16,
+            "batch_size": 256,
+            "steps_per_update": None,
+            "warmup_steps": OfBudget(0.1, least=1_000, most=5_000),
+            "replay_size": 1_000_000,
+        },
+    }
+
+    def implied(self, chosen: Collection[str]) -> Recipe:
+        """A small budget speaks of a slow simulator, and many inputs make an update costly."""
+        is_wide = sum(leaf.width for leaf in self.spaces.leaves) > 200
+        steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps) * (1 + is_wide)
+        ratio = {"steps_per_update": steps, "round_steps": 32 * steps}
+        return ratio | {"target_entropy": -self.spaces.actions.size}
+
+    def conditions(self) -> Iterator[Condition]:
+        yield "trace_tolerance", False, "to traces that stop where the policy would differ"
+        yield from super().conditions()
+
+    def faults(self) -> Iterator[str]:
+        if self.target_entropy > (most := self.spaces.actions.size * math.log(2)):
+            yield f"No policy reaches target_entropy {self.target_entropy}: the most is {most:.3f}."
+
+    def architecture_parts(self) -> dict[str, Any]:
+        return {"epsilon": 1.0, "learned_alpha": True}
+
+    @property
+    def keeps_centre(self) -> bool:
+        return self.settings.trace > 0
+
+    def acting_model(self, model: Any, round_number: int, rng: np.random.Generator) -> Any:
+        return _Acting(**vars(super().acting_model(model.exploring(), round_number, rng)))
+
+    def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
+        own, more = jnp.split(how.noise, 2, 1)
+        action, log_density = model.sample(model.inputs(observation), own)
+        action += (
+            self.exploration_noise * np.linspace(0, 1, len(own), dtype="f4")[:, None] ** 2 * more
+        )
+        return unless_warming_up(action.clip(-1, 1), -log_density, how._replace(noise=own))
+
+    def noise_size(self, model: Any) -> int:
+        return 2 * self.settings.batch_size * self.spaces.actions.size
+
+    def returns(self, state: State, window: Window, now: Now) -> Valuation:
+        """Peng's Q(λ), which no action cuts short."""
+        noise = jnp.split(now.noise, 2, 1)[1]
+
+        def appraise(observation: Observation, mask: Mask, action: Actions) -> Appraisal:
+            value = self.value(state, observation, jnp.resize(noise, action.shape))
+            return Appraisal(value, value.centred, value.centred)
+
+        appraisal = window.at_states(appraise)
+        return traced_targets(state.model, window, appraisal, self.settings.trace, 0.0)
+
+    def value(self, state: State, observation: Observation, noise: Actions) -> Valuation:
+        """V(s) = minₖ Qₖ⁻(s, a), for a sample a of the actor"""
+        judge = replace(state.model.exploring(), critics=state.targets)
+        inputs = judge.inputs(observation)
+        return judge.values(inputs, judge.sample(inputs, noise)[0])
+
+    def loss(self, state: State, batch: Batch | Lesson, now: Now) -> Losses:
+        if isinstance(batch, Lesson):
+            target = batch.target.centred
+        else:
+            noise = now.noise.reshape(2, *batch.action.shape)[1]
+            value = self.value(state, batch.next_observation, noise).centred
+            target = batch.reward + batch.discount * value
+        return self.regress(
+            state.model, batch, state.model.judgements(batch.observation, batch.action), target
+        )
+
+    def actor_loss(self, model: Any, critic: Network, batch: Any, now: Now) -> tuple[Array, Array]:
+        """α log π(a|s) − Q(s, a), and the entropy."""
+        actor, inputs = model.exploring(), model.inputs(batch.observation)
+        noise, tried = now.noise.reshape(2, *batch.action.shape)
+        action, log_density = actor.sample(inputs, noise)
+        q = model.judged_by(critic, inputs, action).centred
+        loss = model.alpha * log_density - q
+        if self.leap:
+            gain = stop_gradient(model.judged_by(critic, inputs, jnp.tanh(tried)).centred - q)
+            loss += self.leap * gain.clip(0) * huber(actor.mean(inputs) - tried).mean(-1)
+        entropy = -(batch.weight * log_density).mean()
+        return (batch.weight * loss).mean() / model.scale, entropy
+
+    def init(self, rng: np.random.Generator) -> State:
+        return self.with_optimizers(self.create_model(rng), "critics", "explorer")
+
+    def update_actor(self, state: State, batch: Any, now: Now) -> State:
+        # The critics take turns at guiding the actor, which halves the cost.
+        turn, critics = now.number // self.policy_delay, state.model.critics
+        critic = jax.tree.map(lambda *each: jax.lax.select_n(turn % len(critics), *each), *critics)
+        slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)
+        state, entropy = self.step(
+            state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower
+        )
+        model, shortfall = state.model, (self.target_entropy - entropy) / self.spaces.actions.size
+        pair = trainable(model.explorer), trainable(model.actor)
+        model = replace(
+            model,
+            actor=retrained(
+                model.actor, optax.incremental_update(*pair, RECENCY / (turn + RECENCY))
+            ),
+            log_alpha=model.log_alpha + ALPHA_RATE * (4 * shortfall).clip(-1, 1),
+        )
+        return state._replace(model=model, targets=self.followed(state.targets, critics, now))
+
+
+@pytree
+class _Acting(AveragedActorCritic):
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
+        """For the actor's own sample, and for the noise on top."""
+        return np.concatenate(super().draw_noise(rng, 2, *batch), -1)
