@@ -12,6 +12,29 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
+# What the ladder's published results used, as far as it bears on speed. SAC's others are defaults.
+PUBLISHED = {
+    "LunarLander-v3": {  # RL Baselines3 Zoo
+        "learning_rate": 6.3e-4,
+        "batch_size": 128,
+        "buffer_size": 50_000,
+        "learning_starts": 0,
+        "gamma": 0.99,
+        "target_update_interval": 250,
+        "train_freq": 4,
+        "gradient_steps": -1,
+        "exploration_fraction": 0.12,
+        "exploration_final_eps": 0.1,
+        "policy_kwargs": {"net_arch": [256, 256]},
+    },
+    "BipedalWalker-v3": {  # RL Baselines3 Zoo
+        "train_freq": 64,
+        "gradient_steps": 64,
+        "policy_kwargs": {"net_arch": [400, 300]},
+    },
+    "ALE/Pong-v5": {"batch_size": 32, "train_freq": 10, "buffer_size": 10_000},  # Tianshou
+}
+
 
 class EnvPool(VecEnv):
     """EnvPool behind the peers' interface, which resets in the step that ends an episode."""
@@ -78,22 +101,26 @@ def speed(library, env, n_envs, settings):
     return (model.num_timesteps - first) / (time.perf_counter() - started)
 
 
+def published_speed(library, env, algo):
+    policy = "CnnPolicy" if env.startswith("ALE/") else "MlpPolicy"
+    options = PUBLISHED.get(env, {}) | {"learning_starts": 0}
+    if options.get("gradient_steps") == -1:  # One for each step. SBX needs the number.
+        options["gradient_steps"] = options["train_freq"]
+    model = getattr(import_module(library), algo.upper())(
+        policy, make_envs(env, 1, None), **options
+    )
+    model.learn(128)
+    first, started = model.num_timesteps, time.perf_counter()
+    model.learn(640, reset_num_timesteps=False)
+    return (model.num_timesteps - first) / (time.perf_counter() - started)
+
+
 def zoo_dqn(seed):
     """RL Baselines3 Zoo's tuned settings for LunarLander."""
     model = import_module("stable_baselines3").DQN(
         "MlpPolicy",
         make_envs("LunarLander-v3", 1, None),
-        learning_rate=6.3e-4,
-        batch_size=128,
-        buffer_size=50_000,
-        learning_starts=0,
-        gamma=0.99,
-        target_update_interval=250,
-        train_freq=4,
-        gradient_steps=-1,
-        exploration_fraction=0.12,
-        exploration_final_eps=0.1,
-        policy_kwargs={"net_arch": [256, 256]},
+        **PUBLISHED["LunarLander-v3"],
         seed=seed,
     )
     model.learn(100_000)
@@ -113,5 +140,6 @@ def predict(hidden):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    measure = {"speed": speed, "zoo_dqn": zoo_dqn, "predict": predict}[job.pop("measure")]
+    measures = {f.__name__: f for f in (speed, published_speed, zoo_dqn, predict)}
+    measure = measures[job.pop("measure")]
     print(json.dumps(measure(**job)))
