@@ -48,6 +48,12 @@ def test_a_run_improves_if_its_later_half_is_notably_better(scores, training, st
     assert budget.still_improves(s, *curves) == expected
 
 
+def test_lucky_episodes_are_no_improvement():
+    flat, lucky = {1000: [5], 4000: [5]}, {1000: [0, 0, 0, 9], 4000: [0, 0, 9, 9]}
+    assert not budget.still_improves(settings(steps=4000), flat, lucky)
+    assert not budget.still_improves(settings(steps=4000), lucky, flat)
+
+
 def test_a_run_that_stops_improving_ends():
     flat = partial(Table, [[(1, None)] * 2])
     assert train(flat, GROWING).settings["steps"] == 200

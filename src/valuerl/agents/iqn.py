@@ -85,7 +85,14 @@ class IQN(QLearning):
 
     learns: ClassVar = ImplicitModel
     defaults: ClassVar = {
-        "vector": {"batch_size": 64, "acting_atoms": 8, "n_step": 3},
+        "vector": {
+            "batch_size": 64,
+            "acting_atoms": 8,
+            "n_step": 3,
+            "gamma": 0.995,
+            "normalize": True,
+            "layer_norm": True,
+        },
         "tabular": {"acting_atoms": 8},
     }
 

@@ -188,7 +188,7 @@ class LambdaActorCritic(DelayedActorCritic):
         return self.with_optimizers(self.create_model(rng), "critics", "explorer")
 
     def update_actor(self, state: State, batch: Any, now: Now) -> State:
-        # The critics take turns at guiding the actor, which halves the cost.
+        # The critics take turns at guiding the actor, which costs less.
         turn, critics = now.number // self.policy_delay, state.model.critics
         critic = jax.tree.map(lambda *each: jax.lax.select_n(turn % len(critics), *each), *critics)
         slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)

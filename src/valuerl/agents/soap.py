@@ -1,6 +1,6 @@
 """SOAP (Vyas et al.): Adam, in the eigenbases of each matrix's gradient covariances.
 
-On small networks a step costs about half as much again as Adam's, and learns several times more.
+On small networks an update costs about a third more than with Adam, and often teaches more.
 """
 
 from typing import Any, NamedTuple

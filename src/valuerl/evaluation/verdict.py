@@ -25,10 +25,10 @@ class Verdict(NamedTuple):
 def is_clearly_worse(later: Returns, earlier: Returns) -> bool:
     """By more than a standard error: a later checkpoint has learned from more."""
     differences = np.subtract(later, earlier)
-    return bool(differences.mean() < -_standard_error(differences.tolist()))
+    return bool(differences.mean() < -standard_error(differences.tolist()))
 
 
-def _standard_error(sample: Returns) -> float:
+def standard_error(sample: Returns) -> float:
     return float(np.std(sample, ddof=1)) / len(sample) ** 0.5 if len(sample) > 1 else 0
 
 
@@ -52,7 +52,7 @@ def confirms(evaluator: Evaluator, policy: Policy, score: float, episodes: int, 
     returns = [
         played.score for played in evaluator.play(policy, episodes, seed, Stream.CONFIRMATION)
     ]
-    return float(np.mean(returns)) - _standard_error(returns) >= score
+    return float(np.mean(returns)) - standard_error(returns) >= score
 
 
 def judge_run(

@@ -1,9 +1,10 @@
 """A budget that grows: for as long as the run improves, or because `resume` asks for more."""
 
+import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
-import numpy as np
-
+from valuerl.evaluation.verdict import standard_error
 from valuerl.settings.schema import Resolved
 
 NOTABLE = 0.05  # The least gain that earns a longer run, as a share of all that it has gained.
@@ -32,14 +33,18 @@ def still_improves(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
     tenths: dict[int, list[float]] = {}
     for step, returns in episodes.items():
         tenths.setdefault(round((step // tenth + 0.5) * tenth), []).extend(returns)
-    return _rises(evaluations, split) or _rises(tenths, split)
+    return _rises(evaluations, split, paired=True) or _rises(tenths, split, paired=False)
 
 
-def _rises(curve: Curve, split: float) -> bool:
-    earlier, later = (
-        [np.mean(returns) for step, returns in curve.items() if (step > split) == is_later]
-        for is_later in (False, True)
-    )
-    if not earlier or not later:
+def _rises(curve: Curve, split: float, paired: bool) -> bool:
+    """From the best before the split to the best after it, and by two standard errors."""
+    halves = [[x for step, x in curve.items() if (step > split) == late] for late in (False, True)]
+    if not all(halves):
         return False
-    return bool(max(later) - max(earlier) > NOTABLE * (max(later) - min(earlier + later)))
+    earlier, later = (max(half, key=fmean) for half in halves)
+    gained = fmean(later) - min(map(fmean, curve.values()))
+    if paired:  # They played the same episodes.
+        error = standard_error([b - a for a, b in zip(earlier, later, strict=True)])
+    else:
+        error = math.hypot(standard_error(earlier), standard_error(later))
+    return fmean(later) - fmean(earlier) > max(NOTABLE * gained, 2 * error)
