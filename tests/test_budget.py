@@ -30,6 +30,7 @@ def test_only_auto_with_no_budget_and_with_evaluations_is_open_ended():
     with pytest.raises(valuerl.UsageError, match="takes no steps_cap"):
         plan_jobs(read_study({"envs": ["Pendulum-v1"], "steps_cap": 10**6}))
     assert settings(steps_cap=1000).steps == 1000
+    assert settings(warmup_steps=200_000).steps == 800_000
 
 
 @pytest.mark.parametrize(

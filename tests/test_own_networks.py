@@ -64,7 +64,7 @@ def test_encoders_run_in_a_study():
     content["robustness"] = {"action_disturb": 1, "episodes": 1}
     content["variants"] = {
         "equinox": {"network": "own_parts:equinox_encoder", "algo": "td3"},
-        "nnx": {"network": own_parts.nnx_encoder, "algo": "sac"},
+        "nnx": {"network": own_parts.nnx_encoder},
     }
     result = valuerl.study(content, workers=1, progress=False)
     assert not result.failed and [row["finished"] for row in result.summary] == [1, 1]

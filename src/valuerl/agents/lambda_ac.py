@@ -190,7 +190,9 @@ class LambdaActorCritic(DelayedActorCritic):
     def update_actor(self, state: State, batch: Any, now: Now) -> State:
         # The critics take turns at guiding the actor, which costs less.
         turn, critics = now.number // self.policy_delay, state.model.critics
-        critic = jax.tree.map(lambda *each: jax.lax.select_n(turn % len(critics), *each), *critics)
+        each = zip(*map(jax.tree.leaves, critics), strict=True)
+        chosen = [jax.lax.select_n(turn % len(critics), *leaves) for leaves in each]
+        critic = jax.tree.unflatten(jax.tree.structure(critics[0]), chosen)
         slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)
         state, entropy = self.step(
             state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower

@@ -152,7 +152,9 @@ def _open_ended(given: Recipe, kind: Kind) -> Recipe:
     if "steps" in given or 0 in (given.get("steps_cap"), given.get("eval_every")):
         return {}
     recipe = recipes.OPEN_ENDED[kind]
-    return recipe | {"steps": min(recipe["steps"], given.get("steps_cap") or recipe["steps"])}
+    steps = max(recipe["steps"], 4 * given.get("warmup_steps", 0))
+    cap = given.get("steps_cap") or max(recipe["steps_cap"], steps)
+    return recipe | {"steps": min(steps, cap), "steps_cap": cap}
 
 
 def _without(values: Recipe, names: Collection[str]) -> Recipe:
