@@ -61,7 +61,7 @@ def default_run(arguments):
     os.sched_setaffinity(0, CORES[:1])
     import valuerl as library
 
-    result, seconds = valuerl("train", LANDER, "--out", "run")
+    result, seconds = valuerl("train", LANDER, "--steps-cap=0", "--out", "run")
     rows = timing("run")
     # An evaluation lies between two rows of one step, and the final one after the last row.
     spans = [b[1] - a[1] for a, b in pairwise(rows) if a[0] == b[0]]

@@ -20,7 +20,9 @@ with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, str(seed))
         # The cache starts empty, so the first run compiles everything.
         cache = {"XDG_CACHE_HOME": scratch}
-        _, seconds = valuerl("train", "LunarLander-v3", "--seed", seed, "--out", run, env=cache)
+        _, seconds = valuerl(
+            "train", "LunarLander-v3", "--steps-cap=0", "--seed", seed, "--out", run, env=cache
+        )
         result, _ = valuerl("evaluate", run, "--episodes", 100, "--seed", seed)
         scores.append(result["mean_return"])
         biases.append(result["q_bias"])

@@ -45,8 +45,14 @@ def test_only_auto_with_no_budget_and_with_evaluations_is_open_ended():
 )
 def test_a_run_improves_if_its_later_half_is_notably_better(scores, training, stop_score, expected):
     s = settings(steps=4000, stop_score=stop_score)
-    curves = ({1000 * i + 1010: [x] for i, x in enumerate(each)} for each in (scores, training))
+    starts = (scores, 1010), (training, 500)
+    curves = ({start + 1000 * i: [x] for i, x in enumerate(each)} for each, start in starts)
     assert budget.still_improves(s, *curves) == expected
+
+
+def test_a_small_rise_counts_against_all_that_was_gained_since_the_start():
+    episodes = {1: [-200] * 20, 500: [280] * 2000, 1500: [280], 3500: [285]}
+    assert not budget.still_improves(settings(steps=4000), {1000: [5], 4000: [5]}, episodes)
 
 
 def test_lucky_episodes_are_no_improvement():

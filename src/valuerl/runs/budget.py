@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 from statistics import fmean
 
 from valuerl.evaluation.verdict import standard_error
 from valuerl.settings.schema import Resolved
 
 NOTABLE = 0.05  # The least gain that earns a longer run, as a share of all that it has gained.
+FIRST_EPISODES = 20
 Curve = Mapping[int, Sequence[float]]  # Returns, by the step at which they were seen.
 
 
@@ -29,11 +31,15 @@ def still_improves(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
     Training's returns often rise first. A run with a `stop_score` gets one more doubling. The
     split lies between two evaluations, since each comes a little after its step.
     """
-    split, tenth = 0.55 * s.steps / (1 if s.stop_score is None else 2), s.steps / 10
-    tenths: dict[int, list[float]] = {}
+    split = 0.55 * s.steps / (1 if s.stop_score is None else 2)
+    quarters: dict[int, list[float]] = {}  # By their middles. Shorter spans hold too few episodes.
     for step, returns in episodes.items():
-        tenths.setdefault(round((step // tenth + 0.5) * tenth), []).extend(returns)
-    return _rises(evaluations, split, paired=True) or _rises(tenths, split, paired=False)
+        quarter = min(3, 4 * step // s.steps)
+        quarters.setdefault((2 * quarter + 1) * s.steps // 8, []).extend(returns)
+    # The first quarter of a long run has left the start far behind, and gains count from there.
+    first = list(islice(chain.from_iterable(episodes.values()), FIRST_EPISODES))
+    training = {0: first} | quarters if first else {}
+    return _rises(evaluations, split, paired=True) or _rises(training, split, paired=False)
 
 
 def _rises(curve: Curve, split: float, paired: bool) -> bool:
