@@ -27,6 +27,16 @@ class ActorCritic(Algorithm):
 
     defaults: ClassVar = {"scale_rewards": True}
 
+    @property
+    def most_entropy(self) -> float:
+        """Of uniformly random actions."""
+        size = self.spaces.actions.size
+        return size * math.log(2) if self.spaces.actions.kind == "box" else math.log(size)
+
+    def entropy_faults(self, target: float) -> Iterator[str]:
+        if target > (most := self.most_entropy):
+            yield f"No policy reaches target_entropy {target}: the most is {most:.3f}."
+
     def acting_model(self, model: Model, round_number: int, rng: np.random.Generator) -> Model:
         """Each array that a call takes costs time at every step."""
         return replace(model, critics=())
@@ -86,17 +96,13 @@ class SoftActorCritic(ActorCritic):
         0.0, "What a learned α aims at. Default: 0.3 log|A|, or −1 for each Box dimension."
     )
 
-    @property
-    def most_entropy(self) -> float:
-        raise NotImplementedError
-
     def conditions(self) -> Iterator[Condition]:
         yield from super().conditions()
         yield "alpha_start target_entropy", self.alpha == "auto", "with alpha auto"
 
     def faults(self) -> Iterator[str]:
-        if self.alpha == "auto" and self.target_entropy > (most := self.most_entropy):
-            yield f"No policy reaches target_entropy {self.target_entropy}: the most is {most:.3f}."
+        if self.alpha == "auto":
+            yield from self.entropy_faults(self.target_entropy)
 
     def architecture_parts(self) -> dict[str, Any]:
         return {"soft": True, "learned_alpha": self.alpha == "auto"}

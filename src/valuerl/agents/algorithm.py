@@ -8,17 +8,15 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Float
 from pydantic import BaseModel, ConfigDict
 
 from valuerl.agents.learning import Losses, Now, PerSample, State
 from valuerl.agents.models import Acted, Architecture, Exploration, Model, Valuation
-from valuerl.agents.optimizers import Optimizer
+from valuerl.agents.optimizers import Optimizer, blended
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.networks.encoder import MakeEncoder
 from valuerl.networks.network import Network
-from valuerl.networks.pytree import retrained, trainable
 from valuerl.replay.windows import Window
 from valuerl.settings.recipes import Recipe
 from valuerl.settings.schema import Resolved
@@ -198,6 +196,5 @@ class Algorithm(BaseModel):
     def followed(self, targets: Any, online: Any, now: Now) -> Any:
         """Target networks after one update, by `tau` or by `target_period`."""
         if tau := self.settings.tau:
-            moved = optax.incremental_update(trainable(online), trainable(targets), tau)
-            return retrained(targets, moved)
+            return blended(targets, online, tau)
         return jax.lax.cond(now.copy_target, lambda: online, lambda: targets)

@@ -56,10 +56,6 @@ class DiscreteActorCritic(DiscreteModel):
 class DiscreteSAC(SoftActorCritic):
     learns: ClassVar = DiscreteActorCritic
 
-    @property
-    def most_entropy(self) -> float:
-        return math.log(self.spaces.actions.size)
-
     def implied(self, chosen: Collection[str]) -> Recipe:
         return {"target_entropy": 0.3 * self.most_entropy}
 

@@ -1,10 +1,9 @@
 """An actor-critic for the least time to a good policy. `auto` uses it for Box actions.
 
-It is SAC's sampling actor on λ-returns that hold no entropy, so Q is an expected return. Nothing in
-it follows the budget: in place of a falling learning rate, the policy is the actor's running mean.
+It is SAC's sampling actor on λ-returns that hold no entropy, so Q is an expected return. It has no
+schedule: in place of a falling learning rate, the policy is the actor's running mean.
 """
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -12,22 +11,30 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
 from valuerl.agents.algorithm import Condition
 from valuerl.agents.learning import Lesson, Losses, Now, State
-from valuerl.agents.models import Acted, Architecture, Choice, Exploration, MakeNetwork, Valuation
-from valuerl.agents.sac import Actions, GaussianActorCritic
+from valuerl.agents.models import (
+    Acted,
+    Actions,
+    Architecture,
+    Choice,
+    Exploration,
+    MakeNetwork,
+    Valuation,
+)
+from valuerl.agents.optimizers import blended
+from valuerl.agents.sac import GaussianActorCritic
 from valuerl.agents.traces import Appraisal, traced_targets
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.equations import huber, squashed_gaussian
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.layers import RMSNorm
 from valuerl.networks.network import Network
-from valuerl.networks.pytree import pytree, retrained, trainable
+from valuerl.networks.pytree import pytree
 from valuerl.replay.windows import Batch, Window
 from valuerl.settings.recipes import OfBudget, Recipe
 from valuerl.settings.schema import Positive, Real, Weight, setting
@@ -119,8 +126,7 @@ class LambdaActorCritic(DelayedActorCritic):
         yield from super().conditions()
 
     def faults(self) -> Iterator[str]:
-        if self.target_entropy > (most := self.spaces.actions.size * math.log(2)):
-            yield f"No policy reaches target_entropy {self.target_entropy}: the most is {most:.3f}."
+        yield from self.entropy_faults(self.target_entropy)
 
     def architecture_parts(self) -> dict[str, Any]:
         return {"epsilon": 1.0, "learned_alpha": True}
@@ -198,12 +204,9 @@ class LambdaActorCritic(DelayedActorCritic):
             state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower
         )
         model, shortfall = state.model, (self.target_entropy - entropy) / self.spaces.actions.size
-        pair = trainable(model.explorer), trainable(model.actor)
         model = replace(
             model,
-            actor=retrained(
-                model.actor, optax.incremental_update(*pair, RECENCY / (turn + RECENCY))
-            ),
+            actor=blended(model.actor, model.explorer, RECENCY / (turn + RECENCY)),
             log_alpha=model.log_alpha + ALPHA_RATE * (4 * shortfall).clip(-1, 1),
         )
         return state._replace(model=model, targets=self.followed(state.targets, critics, now))

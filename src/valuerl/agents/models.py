@@ -26,6 +26,7 @@ from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
 from valuerl.spaces.portable import from_text
 
+Actions = Float[Array, "batch size"]  # In a Box, scaled to [−1, 1].
 MakeNetwork = Callable[..., Network]  # From a number of outputs, and `Network.create`'s options.
 
 

@@ -66,6 +66,11 @@ class Optimizer:
         )
 
 
+def blended(old: T, new: T, share: Float[Array, ""] | float) -> T:
+    """A Polyak step: the old weights, moved by this share of the way to the new."""
+    return retrained(old, optax.incremental_update(trainable(new), trainable(old), share))
+
+
 def is_own(optimizer: str) -> bool:
     return ":" in optimizer
 

@@ -1,6 +1,5 @@
 """Soft Actor-Critic for a Box of actions."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,6 +13,7 @@ from valuerl.agents.actor_critic import SoftActorCritic, unless_warming_up
 from valuerl.agents.learning import Lesson, Losses, Now, State
 from valuerl.agents.models import (
     Acted,
+    Actions,
     Architecture,
     BoxModel,
     Choice,
@@ -32,7 +32,6 @@ from valuerl.settings.recipes import Recipe
 from valuerl.settings.schema import Weight, setting
 
 LOG_STD_RANGE = (-10.0, 2.0)
-Actions = Float[Array, "batch size"]
 
 
 @pytree
@@ -81,10 +80,6 @@ class SAC(SoftActorCritic):
 
     learns: ClassVar[type[Model]] = GaussianActorCritic
     defaults: ClassVar = {"alpha": "auto", "critics": 2}
-
-    @property
-    def most_entropy(self) -> float:
-        return self.spaces.actions.size * math.log(2)
 
     @property
     def keeps_centre(self) -> bool:

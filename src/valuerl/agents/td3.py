@@ -9,14 +9,20 @@ from jaxtyping import Float
 
 from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
 from valuerl.agents.learning import Losses, Now, State
-from valuerl.agents.models import Acted, Architecture, BoxModel, Choice, Exploration, MakeNetwork
+from valuerl.agents.models import (
+    Acted,
+    Actions,
+    Architecture,
+    BoxModel,
+    Choice,
+    Exploration,
+    MakeNetwork,
+)
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.pytree import pytree
 from valuerl.replay.windows import Batch
 from valuerl.settings.schema import Weight, setting
-
-Actions = Float[Array, "batch size"]
 
 
 @pytree

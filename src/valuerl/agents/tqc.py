@@ -11,8 +11,8 @@ from jaxtyping import Float
 
 from valuerl.agents.algorithm import Condition
 from valuerl.agents.learning import Losses
-from valuerl.agents.models import Architecture, Valuation
-from valuerl.agents.sac import SAC, Actions, GaussianActorCritic
+from valuerl.agents.models import Actions, Architecture, Valuation
+from valuerl.agents.sac import SAC, GaussianActorCritic
 from valuerl.arrays import Array
 from valuerl.equations import midpoints, quantile_loss, truncation_weights
 from valuerl.networks.inputs import Inputs
