@@ -56,13 +56,13 @@ def study(a: Namespace) -> Output:
     failed = [entry.model_dump(exclude={"robustness"}) for entry in result.failed]
     paths = {"study": str(result.path), "report": str(result.report)}
     runs = {"failed": failed, "reused": [entry.folder for entry in result.reused]}
-    return {**paths, "summary": result.summary, "findings": result.findings, **runs}
+    return paths | _conclusions(result) | runs
 
 
 def report(a: Namespace) -> Output:
     made = valuerl.report(a.target, a.out)
     _say(*made.findings, f"The report is {_shown(made.page)}")
-    return {"report": str(made.page), "summary": made.summary, "findings": made.findings}
+    return {"report": str(made.page)} | _conclusions(made)
 
 
 def watch(a: Namespace) -> Output:
@@ -97,6 +97,10 @@ COMMANDS: dict[str, Callable[[Namespace], Output]] = {
     "export": export,
     "drop-replay": drop_replay,
 }
+
+
+def _conclusions(result: Any) -> Output:
+    return {name: getattr(result, name) for name in ("summary", "findings", "decisions", "best")}
 
 
 def _policy(a: Namespace) -> Any:

@@ -9,6 +9,7 @@ from valuerl import figures
 from valuerl.figures import Estimate
 from valuerl.reports import estimates
 from valuerl.reports.comparisons import Comparison, Pairing, compare, improvements
+from valuerl.reports.decisions import Decision, decisions
 from valuerl.reports.results import Group, Results
 
 NORMALISATION = (
@@ -43,11 +44,16 @@ class Analysis:
     pooled: list[Pooled]
     improvements: list[tuple[Pairing, Estimate]]
     comparisons: list[Comparison]
+    decisions: list[Decision]
 
 
 def analyse(results: Results) -> Analysis:
     summaries = [_summarise(group) for group in results.groups]
-    return Analysis(results, summaries, _pool(results), improvements(results), compare(results))
+    # Further tests would add to the false verdicts of a study that has questions of its own.
+    comparisons = [] if results.design else compare(results)
+    return Analysis(
+        results, summaries, _pool(results), improvements(results), comparisons, decisions(results)
+    )
 
 
 def _summarise(group: Group) -> Summary:

@@ -12,7 +12,7 @@ from valuerl.reports.findings import findings
 from valuerl.reports.page import render_page
 from valuerl.reports.reading import read_results
 from valuerl.reports.recognition import PAGE
-from valuerl.reports.sheets import as_csv, sheets, summary_rows
+from valuerl.reports.sheets import as_csv, decision_rows, sheets, summary_rows
 from valuerl.reports.tables import tables
 from valuerl.storage.folder import PathLike, RunFolder
 
@@ -22,6 +22,8 @@ class Report:
     page: Path
     summary: list[dict[str, Any]] = field(repr=False)  # The rows of summary.csv.
     findings: list[str]
+    decisions: list[dict[str, Any]] = field(repr=False)  # The rows of decisions.csv.
+    best: dict[str, dict[str, Any]] = field(repr=False)  # Each variant's winning settings.
 
 
 def report(path: PathLike, out: PathLike | None = None) -> Report:
@@ -47,4 +49,7 @@ def report(path: PathLike, out: PathLike | None = None) -> Report:
         files[f"{folder}figures/{name}.png"] = figures[name].png if name in figures else None
         files[f"{folder}figures/{name}.pdf"] = figures[name].pdf if name in figures else None
     write_report(home, files)
-    return Report((home / PAGE).absolute(), summary_rows(analysis), statements)
+    best = {search.variant: search.best for search in results.searches if search.best}
+    return Report(
+        (home / PAGE).absolute(), summary_rows(analysis), statements, decision_rows(analysis), best
+    )

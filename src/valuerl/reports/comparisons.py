@@ -8,7 +8,7 @@ import numpy as np
 
 from valuerl.figures import Estimate
 from valuerl.reports.estimates import Sample, probability_of_improvement
-from valuerl.reports.measures import MEASURES, Measure, final_return
+from valuerl.reports.measures import MEASURES, Measure
 from valuerl.reports.results import Group, Results
 from valuerl.reports.significance import FEWEST_POOLED_SEEDS, LEVEL, Outcome, difference_test, holm
 
@@ -62,7 +62,7 @@ def compare(results: Results) -> list[Comparison]:
     """Every comparison of the report. The tested ones are corrected together, as one family."""
     found = [
         Comparison(pairing, measure, difference_test(list(pairing.samples.values())))
-        for measure in MEASURES
+        for measure in MEASURES.values()
         for pairing in _pairings(results, measure.sample, FEWEST_POOLED_SEEDS)
     ]
     adjusted = iter(holm([c.outcome.p for c in found if c.outcome]))
@@ -73,7 +73,7 @@ def improvements(results: Results) -> list[tuple[Pairing, Estimate]]:
     """The probability of improvement in final raw return."""
     return [
         (pairing, probability_of_improvement(list(pairing.samples.values())))
-        for pairing in _pairings(results, final_return, 1)
+        for pairing in _pairings(results, MEASURES["final_return"].sample, 1)
     ]
 
 

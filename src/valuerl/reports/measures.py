@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from valuerl.errors import unknown
 from valuerl.reports.estimates import Sample
 from valuerl.reports.results import Group
 
@@ -15,27 +16,33 @@ DISTURBANCES = {"state_noise": "state noise", "action_disturb": "action disturba
 
 @dataclass(frozen=True)
 class Measure:
+    key: str  # As a study's file names it.
     name: str
     claim: str  # Completes "A ... than B".
     higher_wins: bool
-    sample: Callable[[Group, Group], Sample | None]  # None where it doesn't apply.
+    scores: Callable[[Group, Group], Sample | None]
+    applies: Callable[[Group, Group], bool] = lambda *_: True  # By their settings alone.
+    needs: str = ""  # What `applies` asks for.
     proviso: str = ""  # Ends the claim.
 
-
-def final_return(first: Group, second: Group) -> Sample:
-    return first.finals("mean_return"), second.finals("mean_return")
-
-
-def _final_clipped_return(first: Group, second: Group) -> Sample | None:
-    if not (first.clips_rewards and second.clips_rewards):
-        return None
-    return first.finals("mean_clipped_return"), second.finals("mean_clipped_return")
+    def sample(self, first: Group, second: Group) -> Sample | None:
+        return self.scores(first, second) if self.applies(first, second) else None
 
 
-def _curve_mean(clipped: bool, first: Group, second: Group) -> Sample | None:
-    if clipped != (first.clips_rewards and second.clips_rewards):
-        return None
-    column = "clipped_return" if clipped else "return"
+def find_measure(name: str) -> Measure:
+    """By its key, or by its name in a report."""
+    words = name.lower().replace("_", " ").replace("-", " ").split()
+    for measure in MEASURES.values():
+        if words in (measure.key.split("_"), measure.name.lower().split()):
+            return measure
+    raise unknown("measure", name, MEASURES)
+
+
+def _finals(name: str, first: Group, second: Group) -> Sample:
+    return first.finals(name), second.finals(name)
+
+
+def _curve_mean(column: str, first: Group, second: Group) -> Sample | None:
     curves = [group.by_seed("evaluations", column, finished=True) for group in (first, second)]
     a, b = _shared_rows(*curves)
     return (a.mean(axis=0), b.mean(axis=0)) if len(a) > 1 else None
@@ -53,11 +60,7 @@ def _steps_to_solve(first: Group, second: Group) -> Sample | None:
     return np.minimum(a, budget), np.minimum(b, budget)
 
 
-def _absolute_q_bias(first: Group, second: Group) -> Sample | None:
-    """Only where both values are in the same units."""
-    units = {(r.settings.gamma, r.settings.clip_rewards) for r in first.records + second.records}
-    if len(units) > 1:
-        return None
+def _absolute_q_bias(first: Group, second: Group) -> Sample:
     return np.abs(first.finals("q_bias")), np.abs(second.finals("q_bias"))
 
 
@@ -75,38 +78,96 @@ def _shared_rows(first: pd.DataFrame, second: pd.DataFrame) -> Sample:
     return first.to_numpy(), second.to_numpy()
 
 
-MEASURES = (
-    Measure("final raw return", "has a higher final raw return", True, final_return),
+def _both_clip(*groups: Group) -> bool:
+    return all(group.clips_rewards for group in groups)
+
+
+def _have_curves(clipped: bool, *groups: Group) -> bool:
+    settings = [record.settings for group in groups for record in group.records]
+    return clipped == _both_clip(*groups) and all(0 < s.eval_every < s.steps for s in settings)
+
+
+def _can_solve(*groups: Group) -> bool:
+    return all(g.solved_at is not None and g.records[0].settings.eval_every for g in groups)
+
+
+def _share_units(*groups: Group) -> bool:
+    settings = [record.settings for group in groups for record in group.records]
+    return len({(s.gamma, s.clip_rewards) for s in settings}) <= 1
+
+
+def _are_swept(kind: str, *groups: Group) -> bool:
+    return all(
+        len({x.level for run in group.runs for x in run.entry.robustness if x.kind == kind}) > 1
+        for group in groups
+    )
+
+
+_ALL = (
     Measure(
-        "final clipped return", "has a higher final clipped return", True, _final_clipped_return
+        "final_return",
+        "final raw return",
+        "has a higher final raw return",
+        True,
+        partial(_finals, "mean_return"),
     ),
     Measure(
+        "final_clipped_return",
+        "final clipped return",
+        "has a higher final clipped return",
+        True,
+        partial(_finals, "mean_clipped_return"),
+        _both_clip,
+        "clip_rewards",
+    ),
+    Measure(
+        "return_over_training",
         "raw return over training",
         "has a higher mean raw return over training",
         True,
-        partial(_curve_mean, False),
+        partial(_curve_mean, "return"),
+        partial(_have_curves, False),
+        "two evaluations or more, and rewards that are not clipped",
     ),
     Measure(
+        "clipped_return_over_training",
         "clipped return over training",
         "has a higher mean clipped return over training",
         True,
-        partial(_curve_mean, True),
+        partial(_curve_mean, "clipped_return"),
+        partial(_have_curves, True),
+        "two evaluations or more, and clip_rewards",
     ),
     Measure(
+        "steps_to_solve",
         "steps to solve",
         "reaches the solving score in fewer steps",
         False,
         _steps_to_solve,
+        _can_solve,
+        "evaluations, and an environment with a solving score",
         ", with unsolved seeds counted at the budget",
     ),
-    Measure("absolute Q bias", "has a smaller absolute Q bias", False, _absolute_q_bias),
+    Measure(
+        "q_bias",
+        "absolute Q bias",
+        "has a smaller absolute Q bias",
+        False,
+        _absolute_q_bias,
+        _share_units,
+        "the same gamma and clip_rewards",
+    ),
     *(
         Measure(
+            f"return_lost_to_{kind}",
             f"return lost to {words}",
             f"loses less return to {words}",
             False,
             partial(_return_lost, kind),
+            partial(_are_swept, kind),
+            f"two levels of {kind} in [robustness]",
         )
         for kind, words in DISTURBANCES.items()
     ),
 )
+MEASURES = {measure.key: measure for measure in _ALL}

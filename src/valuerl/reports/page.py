@@ -1,6 +1,5 @@
 """report.html: one file, with its figures inside it."""
 
-import json
 from base64 import b64encode
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from valuerl.figures import MISSING, counted, number
 from valuerl.reports.drawing import Drawn
 from valuerl.reports.results import Group, Results
 from valuerl.reports.tables import Table
+from valuerl.reports.text import as_text
 
 _CHECKPOINTS = {"best": "best evaluated", "recent": "latest not clearly worse", "last": "last"}
 
@@ -106,6 +106,5 @@ def _merged(mappings: Iterable[dict[str, Any]]) -> dict[str, str]:
     values: dict[str, dict[str, None]] = {}
     for mapping in mappings:
         for name, value in mapping.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            values.setdefault(name, {})[text] = None
+            values.setdefault(name, {})[as_text(value)] = None
     return {name: ", ".join(texts) for name, texts in values.items()}

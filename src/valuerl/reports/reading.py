@@ -20,9 +20,11 @@ def read_results(path: Path) -> Results:
     variants = list(dict.fromkeys(entry.variant for entry in manifest.runs))
     runs: dict[tuple[str, str], list[SeedRun]] = {}
     for entry in sorted(manifest.runs, key=lambda entry: entry.seed):
-        runs.setdefault((entry.env, entry.variant), []).append(_read_run(path, entry))
+        runs.setdefault((entry.env, entry.variant), []).append(read_run(path, entry))
     groups = [Group(e, v, runs[e, v]) for e in envs for v in variants if (e, v) in runs]
-    return Results(manifest.name, manifest.description, groups, variants)
+    return Results(
+        manifest.name, manifest.description, groups, variants, manifest.design, manifest.searches
+    )
 
 
 def check_finished(folder: RunFolder) -> None:
@@ -50,7 +52,7 @@ def _manifest_of(path: Path) -> Manifest:
     return Manifest(name=f"{settings.algo} on {record.env_name}", runs=[entry])
 
 
-def _read_run(study: Path, entry: Entry) -> SeedRun:
+def read_run(study: Path, entry: Entry) -> SeedRun:
     folder = RunFolder(study / entry.folder)
     failure = entry.error is not None
     if not folder.record_file.exists():

@@ -1,6 +1,7 @@
 """What a run or a study has written so far, by environment, variant and seed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ import pandas as pd
 from pydantic import BaseModel, Field
 
 from valuerl.envs.layers import WRAPPED_REWARDS
-from valuerl.reports.manifest import Entry
+from valuerl.reports.manifest import Design, Entry, Search
 from valuerl.storage.folder import Record
 
 Status = Literal["finished", "unfinished", "not started", "failed", "damaged"]
@@ -140,6 +141,9 @@ class Group:
         ]
         return pd.DataFrame([seed for seed in seeds if seed], dtype=float).T.sort_index()
 
+    def finished_among(self, seeds: Collection[int]) -> "Group":
+        return replace(self, runs=[run for run in self.finished if run.entry.seed in seeds])
+
     def shares_runs_with(self, other: "Group") -> bool:
         folders = {Path(run.entry.folder) for run in self.runs}
         return any(Path(run.entry.folder) in folders for run in other.runs)
@@ -151,6 +155,8 @@ class Results:
     description: str
     groups: list[Group]
     variants: list[str]
+    design: Design | None
+    searches: list[Search]
 
     @property
     def runs(self) -> list[SeedRun]:

@@ -7,19 +7,26 @@ import pandas as pd
 from valuerl.figures import Estimate
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import Comparison, Pairing
+from valuerl.reports.decisions import Decision
 from valuerl.reports.estimates import deviation
+from valuerl.reports.manifest import Search
 from valuerl.reports.results import SeedRun
-from valuerl.reports.text import for_csv
+from valuerl.reports.text import as_text, for_csv
 from valuerl.storage.logs import COLUMNS
 
 Row = dict[str, Any]
-_TEXT_COLUMNS = ("env", "envs", "variant", "versus", "winner", "protocol", "folder")
+_TEXT_COLUMNS = (
+    *("env", "envs", "against_env", "variant", "versus", "against", "winner"),
+    *("protocol", "folder", "error"),
+)
 
 
 def sheets(analysis: Analysis) -> dict[str, pd.DataFrame | None]:
     """Each file by name. None stands for one that this report has no use for."""
     runs = analysis.results.runs
     optional = {
+        "decisions": decision_rows(analysis),
+        "trials": [row for search in analysis.results.searches for row in _trial_rows(search)],
         "robustness": [row for run in runs for row in _robustness_rows(run)],
         "comparisons": [_comparison_row(comparison) for comparison in analysis.comparisons],
         "improvement": [
@@ -43,8 +50,11 @@ def sheets(analysis: Analysis) -> dict[str, pd.DataFrame | None]:
 
 def summary_rows(analysis: Analysis) -> list[Row]:
     """Nothing here depends on the clock, so equal runs give equal rows. Missing is None."""
-    rows = map(_summary_row, analysis.summaries)
-    return [{name: None if pd.isna(cell) else cell for name, cell in row.items()} for row in rows]
+    return [_with_none(_summary_row(summary)) for summary in analysis.summaries]
+
+
+def decision_rows(analysis: Analysis) -> list[Row]:
+    return [_with_none(_decision_row(decision)) for decision in analysis.decisions]
 
 
 def as_csv(sheet: pd.DataFrame) -> str:
@@ -58,6 +68,40 @@ def as_csv(sheet: pd.DataFrame) -> str:
     counts = floats.columns[((floats == floats.round()) & (floats.abs() < 1e10)).all()]
     sheet = sheet.astype(dict.fromkeys(counts, int)).assign(**escaped)
     return sheet.to_csv(index=False, float_format="%.10g", lineterminator="\n")
+
+
+def _with_none(row: Row) -> Row:
+    return {name: None if pd.isna(cell) else cell for name, cell in row.items()}
+
+
+def _decision_row(decision: Decision) -> Row:
+    question = decision.question
+    return {
+        "env": question.env,
+        "variant": question.variant,
+        "against": question.against,
+        "measure": question.measure,
+        "seeds": decision.seeds,
+        **_estimate_cells("difference", decision.difference),
+        "verdict": decision.verdict,
+        "margin": question.margin,
+        "against_env": question.against_env,
+    }
+
+
+def _trial_rows(search: Search) -> list[Row]:
+    return [
+        {"env": env, "variant": search.variant, "trial": number}
+        | run.model_dump(include={"state", "error", "steps", "score"})
+        | {"folder": run.entry and run.entry.folder}
+        | {f"search.{name}": _setting_cell(value) for name, value in trial.settings.items()}
+        for number, trial in enumerate(search.trials)
+        for env, run in trial.runs.items()
+    ]
+
+
+def _setting_cell(value: Any) -> Any:
+    return value if isinstance(value, int | float) else for_csv(as_text(value))
 
 
 def _summary_row(summary: Summary) -> Row:

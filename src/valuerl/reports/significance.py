@@ -5,6 +5,7 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
 from valuerl.reports.estimates import Sample
@@ -13,6 +14,8 @@ LEVEL = 0.05
 FEWEST_SEEDS = 5
 FEWEST_POOLED_SEEDS = 3  # In each environment.
 MOST_EXACT_SEEDS = 40  # Of both variants together. Beyond it, rank sums are all but normal.
+Scores = Float[np.ndarray, "*studies seeds"]
+PerStudy = Float[np.ndarray, "*studies"]
 
 
 class Outcome(NamedTuple):
@@ -27,22 +30,53 @@ def difference_test(samples: Sequence[Sample]) -> Outcome | None:
         return rank_test(samples) if fewest >= FEWEST_POOLED_SEEDS else None
     if fewest < FEWEST_SEEDS:
         return None
-    ranks = rank_test(samples)
-    if not any(np.ptp(scores) for scores in samples[0]):
-        return ranks
-    means = welch_test(*samples[0])
+    means, ranks = mean_test(*samples[0]), rank_test(samples)
     if means.sign != ranks.sign:
         return Outcome(1.0, means.sign)
-    # Welch's test trusts a bell shape, which returns often lack, so the ranks can veto it.
+    # One wild seed can move a mean, so the ranks have a veto.
     return means if ranks.p <= LEVEL else Outcome(max(means.p, ranks.p), means.sign)
 
 
-def welch_test(first: np.ndarray, second: np.ndarray) -> Outcome:
-    seeds = np.array([len(first), len(second)])
-    variances = np.array([first.var(ddof=1), second.var(ddof=1)]) / seeds
-    freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()
-    t = (first.mean() - second.mean()) / np.sqrt(variances.sum())
-    return Outcome(float(2 * special.stdtr(freedom, -abs(t))), int(np.sign(t)))
+def mean_test(first: Scores, second: Scores) -> Outcome:
+    """The larger p of Welch's test and of the score test.
+
+    Welch's is too sure of two variants whose seeds fell into different clusters by luck. The score
+    test takes the variance of all seeds together, which then holds the gap between the clusters.
+    """
+    gap, seeds = first.mean() - second.mean(), len(first) + len(second)
+    if not gap:
+        return Outcome(1.0, 0)
+    error, freedom, within = _spreads(first, second)
+    welch = 2 * special.stdtr(freedom, -abs(gap) / error) if error else 0.0
+    score = 2 * special.ndtr(-abs(gap) * np.sqrt((seeds - 1) / (within + gap**2)))
+    return Outcome(float(max(welch, score)), int(np.sign(gap)))
+
+
+def difference(first: Scores, second: Scores, level: float) -> tuple[PerStudy, PerStudy, PerStudy]:
+    """Of the means, with the least and the greatest shift that `mean_test` lets pass."""
+    gap = first.mean(axis=-1) - second.mean(axis=-1)
+    seeds, z = first.shape[-1] + second.shape[-1], special.ndtri(1 - level / 2)
+    if level <= least_p(seeds):
+        return gap, gap - np.inf, gap + np.inf
+    error, freedom, within = _spreads(first, second)
+    welch = special.stdtrit(freedom, 1 - level / 2) * error
+    reach = np.maximum(welch, z * np.sqrt(within / (seeds - 1 - z**2)))
+    return gap, gap - reach, gap + reach
+
+
+def least_p(seeds: int) -> float:
+    """What `mean_test` gives two variants with this many seeds in all, however far apart."""
+    return float(2 * special.ndtr(-np.sqrt(seeds - 1)))
+
+
+def _spreads(first: Scores, second: Scores) -> tuple[PerStudy, PerStudy, PerStudy]:
+    """Welch's standard error and degrees of freedom, and (1/n + 1/m) × the squares within both."""
+    n, m = first.shape[-1], second.shape[-1]
+    a, b = first.var(axis=-1, ddof=1), second.var(axis=-1, ddof=1)
+    variance = a / n + b / m
+    share = a / n / np.where(variance > 0, variance, 1)
+    freedom = 1 / (share**2 / (n - 1) + (1 - share) ** 2 / (m - 1))
+    return np.sqrt(variance), freedom, (1 / n + 1 / m) * ((n - 1) * a + (m - 1) * b)
 
 
 def rank_test(samples: Sequence[Sample]) -> Outcome:

@@ -1,5 +1,6 @@
 """Names as text, and the escapes that keep a name plain in each format."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -35,6 +36,10 @@ def listed(items: Iterable[str], most: int = 12) -> str:
     if len(names) > most:
         names[most - 1 :] = [f"{len(names) - most + 1} more"]
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def as_text(setting: Any) -> str:
+    return setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
 
 
 def one_line(text: str) -> str:

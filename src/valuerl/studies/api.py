@@ -1,7 +1,6 @@
 """Running a study."""
 
 import sys
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -11,26 +10,19 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from valuerl.figures import counted
 from valuerl.interrupts import Interrupted, deferred_interrupts
-from valuerl.reports.manifest import Entry, Manifest
-from valuerl.reports.text import listed
+from valuerl.reports.manifest import Entry
 from valuerl.runs.progress import Display, display_for
 from valuerl.settings.schema import Size, validate
 from valuerl.storage.folder import PathLike, RunFolder, locked, slug
+from valuerl.studies.agenda import Agenda
 from valuerl.studies.cluster import run_on_ray
 from valuerl.studies.file import read_study
-from valuerl.studies.jobs import Job, plan_jobs
+from valuerl.studies.jobs import Job
 from valuerl.studies.local import run_locally
-from valuerl.studies.stored import (
-    adopt_from_siblings,
-    is_extended,
-    is_finished,
-    is_swept,
-    make_way,
-    stored_entries,
-)
-from valuerl.studies.work import DAMAGED, steps_done
+from valuerl.studies.sitting import Sitting
+from valuerl.studies.stored import stored_study
+from valuerl.studies.work import steps_done
 
 
 class _Options(BaseModel):
@@ -45,6 +37,8 @@ class StudyResult:
     summary: list[dict[str, Any]] = field(repr=False)  # The rows of summary.csv.
     findings: list[str] = field(repr=False)
     reused: list[Entry] = field(repr=False)  # Those that were trained before this call.
+    decisions: list[dict[str, Any]] = field(repr=False)  # The rows of decisions.csv.
+    best: dict[str, dict[str, Any]] = field(repr=False)  # Each variant's winning settings.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -69,93 +63,54 @@ def study(
     asked = read_study(source, seeds)
     if asked.folder and str(asked.folder) not in sys.path:
         sys.path.append(str(asked.folder))
-    jobs, entries = plan_jobs(asked, steps)
-    manifest = Manifest(name=asked.name, description=asked.description, runs=entries)
+    agenda = Agenda(asked, steps)
     folder = RunFolder.create(out or Path("studies", slug(asked.name)), "").path.absolute()
-    stored_entries(folder)  # A refusal comes before even the lock's file is made.
+    stored_study(folder)  # A refusal comes before even the lock's file is made.
 
     with locked(folder), closing(display_for(progress)) as display:
-        before = stored_entries(folder)
-        news = make_way(folder, before, manifest.runs)
-        copied_from = {entry.folder: entry.copied_from for entry in before}
-        manifest.write(folder)
-        (runs := folder / "runs").mkdir(exist_ok=True)
-        copied = {j.name: origin for j in jobs if (origin := adopt_from_siblings(j, runs / j.name))}
-        for entry in manifest.runs:
-            entry.copied_from = copied.get(Path(entry.folder).name, copied_from.get(entry.folder))
-        manifest.write(folder)
-        trained = {job.name for job in jobs if is_finished(job, runs / job.name)}
-        left = [j for j in jobs if j.name not in trained or not is_swept(j, runs / j.name)]
-        display.say(
-            f"Study {asked.name}: {counted(len(jobs), 'run')}, {len(left)} to do, in {folder}"
-        )
-        for line in filter(None, [news, _reuse(trained, copied), _damage(left, trained, runs)]):
+        sitting = Sitting(agenda, folder)
+        for line in sitting.open():
             display.say(line)
-        if left:
-            _run(left, folder, manifest, workers, ray, display)
+        if sitting.queue:
+            _run(sitting, workers, ray, display)
 
         from valuerl.reports.build import report
 
         made = report(folder)
-    failed = [entry for entry in manifest.runs if entry.error]
-    reused = [entry for entry in manifest.runs if Path(entry.folder).name in trained]
-    return StudyResult(folder, made.page, failed, made.summary, made.findings, reused)
-
-
-def _reuse(trained: set[str], copied: dict[str, str]) -> str | None:
-    origins = Counter(copied.get(name) for name in sorted(trained))
-    parts = [f"{n:,} copied from {x}" if x else f"{n:,} already here" for x, n in origins.items()]
-    return f"Reused: {counted(len(trained), 'finished run')}, {listed(parts)}." if parts else None
-
-
-def _damage(left: list[Job], trained: set[str], runs: Path) -> str | None:
-    damaged = [
-        job.name
-        for job in left
-        if job.name not in trained
-        and RunFolder(runs / job.name).result_file.exists()
-        and not is_extended(job, runs / job.name)
-    ]
-    if not damaged:
-        return None
-    return (
-        f"Damaged: {listed(damaged, 4)}. What can't be finished from its checkpoint is trained "
-        f"again, and its files move to {DAMAGED} in its folder."
+    return StudyResult(
+        path=folder,
+        report=made.page,
+        failed=agenda.manifest.failures(),
+        summary=made.summary,
+        findings=made.findings,
+        reused=[entry for entry in agenda.manifest.runs if entry.name in sitting.reused],
+        decisions=made.decisions,
+        best=made.best,
     )
 
 
-def _run(
-    jobs: list[Job],
-    folder: Path,
-    manifest: Manifest,
-    workers: int | None,
-    ray: str | None,
-    display: Display,
-) -> None:
-    total, ended, ended_steps = sum(job.steps for job in jobs), 0, 0
+def _run(sitting: Sitting, workers: int | None, ray: str | None, display: Display) -> None:
+    jobs, runs, ended, ended_steps = sitting.queue, sitting.runs, 0, 0
     reached: dict[str, int] = {}
 
     def tick(running: list[Job]) -> None:
         poll()
         for job in running:
-            reached[job.name] = max(
-                reached.get(job.name, 0), steps_done(folder / "runs" / job.name)
-            )
+            reached[job.name] = max(reached.get(job.name, 0), steps_done(runs / job.name))
         steps = ended_steps + sum(min(job.steps, reached[job.name]) for job in running)
-        display.update(steps, total, f"{ended}/{len(jobs)} runs")
+        status = ", ".join([f"{ended}/{len(jobs)} runs", *sitting.agenda.prospects()])
+        display.update(steps, sum(job.steps for job in jobs), status)
 
     run = partial(run_on_ray, address=ray) if ray else run_locally
     with ExitStack() as stack:
         poll = stack.enter_context(deferred_interrupts())
-        outcomes = stack.enter_context(closing(run(jobs, folder / "runs", workers, tick)))
+        outcomes = stack.enter_context(closing(run(jobs, runs, workers, tick)))
         try:
             for job, error in outcomes:
                 ended, ended_steps = ended + 1, ended_steps + job.steps
                 if error:
                     display.say(f"{job.name} failed: {error}")
-                    for entry in manifest.runs:
-                        entry.error = error if entry.folder == f"runs/{job.name}" else entry.error
-                    manifest.write(folder)
+                sitting.note(job, error)
         except Interrupted as interrupt:
             interrupt.add_note("Run the same command again to continue the study.")
             raise

@@ -3,7 +3,7 @@
 import math
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,15 +12,20 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from valuerl.agents.catalog import built_in_fields
 from valuerl.errors import UsageError, unknown
-from valuerl.settings.schema import Real, Seed, Settings, Share, Size, Whole, validate
+from valuerl.settings.schema import Seed, Settings, Size, validate
 from valuerl.storage.folder import PathLike
 from valuerl.studies.catalog import study_text
+from valuerl.studies.tables import (
+    SEARCH_OPTIONS,
+    Decide,
+    Robustness,
+    SearchTable,
+    as_list,
+    read_search,
+)
 
 MAX_RUNS = 10_000
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+FIRST_TRIAL_SEED = 1_000_000_000
 
 
 def _seed_list(value: Any) -> Any:
@@ -33,15 +38,8 @@ class _SeedCount(BaseModel):
     seeds: Annotated[Size, Field(le=MAX_RUNS)]
 
 
-Envs = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+Envs = Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
 Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
-
-
-class Robustness(BaseModel):
-    state_noise: Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_listed)] = []
-    action_disturb: Annotated[list[Share], BeforeValidator(_listed)] = []
-    noise_indices: list[Whole] | None = None
-    episodes: Annotated[Size, Field(le=100_000)] = 50
 
 
 class _Table(BaseModel):
@@ -56,6 +54,8 @@ class _Top(_Table):
     seeds: Annotated[list[Seed], BeforeValidator(_seed_list), Field(min_length=1)] = [*range(5)]
     variants: dict[str, dict[str, Any]] = {}
     robustness: dict[str, Any] = {}
+    decide: dict[str, Any] | None = None
+    search: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Cell:
     variant: str
     shared: dict[str, Any]  # The settings from the top of the file.
     own: dict[str, Any]
+    tried: dict[str, Any] = field(default_factory=dict)  # By a search, in place of both.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,14 @@ class Study:
     cells: list[Cell]
     seeds: list[int]
     robustness: Robustness
+    decide: Decide | None
+    search: SearchTable | None
     folder: Path | None  # Of the file. Its modules may lie there.
+
+    def first_seeds(self, count: int) -> list[int]:
+        """Its own, and then those that follow the highest."""
+        after = max(self.seeds) + 1
+        return [*self.seeds, *range(after, after + count - len(self.seeds))]
 
 
 def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study:
@@ -91,22 +99,34 @@ def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study
     top, shared = _split(_Top, content | ({} if seeds is None else {"seeds": seeds}))
     tables = {name: _split(_Table, table) for name, table in top.variants.items()}
     tables = tables or {str(shared.get("algo", "auto")) if not top.grid else "": (_Table(), {})}
-    _check_names(shared, tables)
+    searched = None if top.search is None else _underscored(top.search)
+    _check_names(shared, tables, searched or {})
+    decide = None if top.decide is None else validate(Decide, _underscored(top.decide))
+    search = None if searched is None else read_search(searched)
 
     def size(table: _Table, own: dict[str, Any]) -> int:
         return len(table.envs or top.envs or []) * math.prod(
             map(len, _grid(top, table, own).values())
         )
 
-    runs = len(top.seeds) * sum(size(*table) for table in tables.values())
-    if runs > MAX_RUNS:
-        raise UsageError(f"This study has {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    if decide and "seeds" not in top.model_fields_set:
+        top.seeds = top.seeds[: decide.max_seeds]
+    most_seeds = decide.max_seeds if decide else len(top.seeds)
+    each = 2 * most_seeds + search.trials if search else most_seeds
+    if (runs := each * sum(size(*table) for table in tables.values())) > MAX_RUNS:
+        has = "may need" if decide or search else "has"
+        raise UsageError(
+            f"This study {has} {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it."
+        )
     cells = [cell for name, table in tables.items() for cell in _cells(top, shared, name, *table)]
     _check_distinct("seed", top.seeds)
     _check_distinct("run", [f"{cell.variant} on {cell.env}" for cell in cells])
-    return Study(
-        name, top.description, cells, top.seeds, validate(Robustness, top.robustness), folder
-    )
+    if len(top.seeds) > most_seeds:
+        raise UsageError(f"The study starts with more seeds than max_seeds, which is {most_seeds}.")
+    if search:
+        _check_search(search, top, [table for table, _ in tables.values()], most_seeds)
+    robustness = validate(Robustness, top.robustness)
+    return Study(name, top.description, cells, top.seeds, robustness, decide, search, folder)
 
 
 def _split(model: type[Any], table: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -124,17 +144,35 @@ def _underscored(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 
-def _check_names(shared: dict[str, Any], tables: dict[str, tuple[_Table, dict[str, Any]]]) -> None:
+def _check_names(
+    shared: dict[str, Any],
+    tables: dict[str, tuple[_Table, dict[str, Any]]],
+    searched: dict[str, Any],
+) -> None:
     """Catch a misspelt table or key before its absence gives a stranger error."""
-    for settings in (shared, *(own for _, own in tables.values())):
+    for settings in (shared, searched, *(own for _, own in tables.values())):
         if misplaced := settings.keys() & _Top.model_fields.keys():
             raise UsageError(f"{min(misplaced)} belongs at the top of the file, above any [table].")
     known = Settings.model_fields | built_in_fields()
     everywhere = [shared, *(own | table.grid for table, own in tables.values())]
-    if all(":" not in str(settings.get("algo")) for settings in everywhere):
+    homes = dict.fromkeys(SEARCH_OPTIONS, "search") | dict.fromkeys(Decide.model_fields, "decide")
+    if all(":" not in str(settings.get("algo")) for settings in (*everywhere, searched)):
         for key in (key for settings in everywhere for key in settings):
+            if key in homes:
+                raise UsageError(f"{key} belongs in the table [{homes[key]}].")
             if key not in known:
                 raise unknown("key", key, [*_Top.model_fields, *known])
+        for key in searched:
+            if key not in (*SEARCH_OPTIONS, *known):
+                raise unknown("key in [search]:", key, [*SEARCH_OPTIONS, *known])
+
+
+def _check_search(search: SearchTable, top: _Top, tables: list[_Table], most_seeds: int) -> None:
+    for table in (top, *tables):
+        if both := table.grid.keys() & search.ranges.keys():
+            raise UsageError(f"{min(both)} is both in a grid and in [search]. Keep one of them.")
+    if max(top.seeds) + most_seeds > FIRST_TRIAL_SEED:
+        raise UsageError(f"Trials take the seeds from {FIRST_TRIAL_SEED:,} on. Use lower ones.")
 
 
 def _check_distinct(kind: str, values: list[Any]) -> None:

@@ -1,9 +1,10 @@
 """From a study's cells to checked jobs, each named by all that decides its result."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -16,81 +17,117 @@ from valuerl.runs.device import wants_gpu
 from valuerl.runs.plan import Plan, plan_new
 from valuerl.runs.rehearsal import rehearse
 from valuerl.settings.recipes import override, scaled
-from valuerl.storage.folder import slug
-from valuerl.studies.file import Cell, Robustness, Study
+from valuerl.storage.folder import Record, slug
+from valuerl.studies.file import Cell, Study
 from valuerl.studies.identity import digest, identify
+from valuerl.studies.tables import Robustness
 
 PROCESS_BYTES = 1_000_000_000  # A worker, without its replay.
+Ended = Mapping[str, str | None]  # The names of jobs, each with why it failed, if it did.
 
 
 @dataclass(frozen=True)
 class Job:
     env: str
     settings: dict[str, Any]
-    name: str  # Of its folder.
+    record: Record  # As planned, whatever the seed.
+    made_from: dict[str, str]
     steps: int
     replay_bytes: int
     wants_gpu: bool
-    sweep: dict[str, dict[str, Any]]  # The options of `evaluate`, for each file of results.
+    disturbances: list[tuple[Disturbance, dict[str, Any]]]  # Each with the options of `evaluate`.
     modules: dict[str, str]  # The user's own, each with the digest that went into the name.
-    cohort: str | None  # The same for seeds that could share an axis of runs.
     spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
+    bars: tuple[float, ...] = ()  # A trial stops at the first of these that it falls short of.
+
+    @cached_property
+    def name(self) -> str:
+        """Of its folder."""
+        label = f"{slug(self.record.env_name)}-{slug(self.record.settings.builds_on)}"
+        return f"{label}-seed{self.seed}-{digest(self.made_from, self.seed, *self.bars)}"
+
+    @property
+    def folder(self) -> str:
+        return f"runs/{self.name}"
+
+    @property
+    def seed(self) -> int:
+        return self.settings.get("seed", 0)
 
     @property
     def memory(self) -> int:
         return self.replay_bytes + PROCESS_BYTES
 
+    @property
+    def cohort(self) -> str | None:
+        """The same for seeds that could share an axis of runs."""
+        s = self.record.settings
+        return digest(self.made_from) if s.simulator == "gymnax" and s.device != "cpu" else None
+
+    @property
+    def sweep(self) -> dict[str, dict[str, Any]]:
+        """The options of `evaluate`, for each file of results."""
+        return {d.file: {**how, "seed": self.seed} for d, how in self.disturbances}
+
+    def with_seed(self, seed: int) -> "Job":
+        return replace(self, settings=self.settings | {"seed": seed})
+
+    def stated(self, names: Collection[str]) -> dict[str, Any]:
+        """Those of these settings that have an effect, as JSON values."""
+        in_use = self.record.settings.in_use()
+        return {name: in_use[name] for name in self.settings if name in names and name in in_use}
+
+    def entry(self, variant: str) -> Entry:
+        return Entry(
+            env=self.env,
+            variant=variant,
+            seed=self.seed,
+            folder=self.folder,
+            robustness=[disturbance for disturbance, _ in self.disturbances],
+            made_from=self.made_from,
+        )
+
 
 def plan_jobs(study: Study, steps: Any = None) -> tuple[list[Job], list[Entry]]:
     """Check every cell. Returns the distinct jobs, seed by seed, and the manifest's entries."""
-    planned = [_plan_cell(cell, steps) for cell in study.cells]
+    planned = [plan_cell(cell, study.robustness, steps) for cell in study.cells]
     for key, value in study.cells[0].shared.items():
-        errors = [ignored.get(key) for _, _, ignored in planned]
+        errors = [ignored.get(key) for _, ignored in planned]
         if all(errors):
             raise UsageError(f"No variant uses {key} = {value!r}: {errors[0]}")
+    by_cell = [[job.with_seed(seed) for seed in study.seeds] for job, _ in planned]
     jobs: dict[str, Job] = {}
-    entries = []
-    for cell, (plan, settings, _) in zip(study.cells, planned, strict=True):
-        with _about(cell):
-            sweep = list(_sweep(study.robustness, plan))
-        s = plan.record.settings
-        identity = identify(cell.env, s, settings)
-        may_join = s.simulator == "gymnax" and s.device != "cpu"
-        cohort = digest(identity.parts) if may_join else None
-        for seed in study.seeds:
-            label = f"{slug(plan.record.env_name)}-{slug(s.builds_on)}-seed{seed}"
-            name = f"{label}-{digest(identity.parts, seed)}"
-            options = {d.file: {**how, "seed": seed} for d, how in sweep}
-            job = Job(
-                env=cell.env,
-                settings=settings | {"seed": seed},
-                name=name,
-                steps=s.steps,
-                replay_bytes=plan.replay_bytes,
-                wants_gpu=wants_gpu(plan.record),
-                sweep=options,
-                modules=identity.modules,
-                cohort=cohort,
-                spec=gym.registry.get(cell.env),
-            )
-            jobs.setdefault(name, job)
-            entries.append(
-                Entry(
-                    env=cell.env,
-                    variant=cell.variant,
-                    seed=seed,
-                    folder=f"runs/{name}",
-                    robustness=[disturbance for disturbance, _ in sweep],
-                    made_from=identity.parts,
-                )
-            )
-    # A study that is cut short then has some seeds of every variant.
-    return sorted(jobs.values(), key=lambda job: study.seeds.index(job.settings["seed"])), entries
+    for job in chain(*zip(*by_cell, strict=True)):  # A study cut short has some of every variant.
+        jobs.setdefault(job.name, job)
+    pairs = zip(study.cells, by_cell, strict=True)
+    return list(jobs.values()), [job.entry(cell.variant) for cell, own in pairs for job in own]
 
 
-def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]:
-    """A setting from the top of the file holds for the variants that can use it."""
-    settings = {"keep_replay": False, "steps_cap": 0} | override(cell.shared, cell.own)
+def plan_cell(cell: Cell, robustness: Robustness, steps: Any) -> tuple[Job, dict[str, str]]:
+    """Its job for seed 0, and the optional settings that it can't use, each with the reason."""
+    plan, settings, ignored = _plan(cell, steps)
+    with _about(cell):
+        disturbances = list(_sweep(robustness, plan))
+    identity = identify(cell.env, plan.record.settings, settings)
+    job = Job(
+        env=cell.env,
+        settings=settings,
+        record=plan.record,
+        made_from=identity.parts,
+        steps=plan.record.settings.steps,
+        replay_bytes=plan.replay_bytes,
+        wants_gpu=wants_gpu(plan.record),
+        disturbances=disturbances,
+        modules=identity.modules,
+        spec=gym.registry.get(cell.env),
+    )
+    return job, ignored
+
+
+def _plan(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]:
+    """A setting from the top of the file, or from a search, holds for the variants that use it."""
+    given = override(override(cell.shared, cell.own), cell.tried)
+    settings = {"keep_replay": False, "steps_cap": 0} | given
     if settings["steps_cap"]:
         raise UsageError("A study compares its runs at fixed budgets, so it takes no steps_cap.")
     algo = settings.get("algo", "")
@@ -102,7 +139,7 @@ def _plan_cell(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, 
     # Only workers step a simulator, so that its crash or its hang is one run's alone.
     planned = partial(plan_new, cell.env, may_step=False)
     with _about(cell):
-        plan = planned(settings, optional=cell.shared.keys() - cell.own.keys())
+        plan = planned(settings, optional=cell.shared.keys() - cell.own.keys() | {*cell.tried})
         ignored = plan.ignored
         settings = {name: value for name, value in settings.items() if name not in ignored}
         rehearse(plan.learner)

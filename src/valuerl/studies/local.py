@@ -71,14 +71,16 @@ def _settle_in(driver: int) -> None:
 def run_locally(
     jobs: list[Job], runs: Path, workers: int | None, tick: Callable[[list[Job]], None]
 ) -> Generator[Outcome, None, None]:
-    """Yield each job as it ends. `tick` gets the running ones, and may raise to stop them."""
+    """Yield each job as it ends. The caller may then append more to `jobs`.
+
+    `tick` gets the running ones, and may raise to stop them.
+    """
     # loky renews a worker whose memory has grown, as compiled programs make it do. That is welcome.
     warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", module="loky")
     cores, machine = usable_cores(), Machine(free_memory(), _gpu_memory_for(jobs), workers or 1)
-    check_memory(max(job.memory for job in jobs), machine.memory, "this machine")
-    waiting = machine.groups(jobs)
-    count = min(workers or len(cores), len(waiting))
-    everyone = [Worker(cores[i % len(cores)]) for i in range(count)]
+    waiting: list[Group] = []
+    taken = 0
+    everyone = [Worker(cores[i % len(cores)]) for i in range(workers or len(cores))]
     idle = everyone[::-1]
     running: dict[Future[list[str | None]], tuple[Worker, Group]] = {}
 
@@ -89,7 +91,10 @@ def run_locally(
         return not running or machine.holds([*busy(), group])
 
     try:
-        while waiting or running:
+        while taken < len(jobs) or waiting or running:
+            if new := jobs[taken:]:
+                check_memory(max(job.memory for job in new), machine.memory, "this machine")
+                waiting, taken = waiting + machine.groups(new), len(jobs)
             while idle and (group := next(filter(can_start, waiting), None)):
                 worker = idle.pop()
                 waiting.remove(group)

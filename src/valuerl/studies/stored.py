@@ -57,45 +57,52 @@ def adopt_from_siblings(job: Job, folder: Path) -> str | None:
     return None
 
 
-def stored_entries(folder: Path) -> list[Entry]:
-    """The runs of the study that this folder holds. Refuses a folder that holds something else."""
+def stored_study(folder: Path) -> Manifest | None:
+    """The study that this folder holds. Refuses a folder that holds something else."""
     if not (folder / MANIFEST).exists():
         if any(folder.glob("[!.]*")):
             raise UsageError(f"{folder} is not empty, and holds no study. Choose another folder.")
-        return []
+        return None
     try:
-        return Manifest.read(folder).runs
+        return Manifest.read(folder)
     except Damaged:
         if not (folder / "runs").is_dir():  # Then that file may be anyone's.
             raise
-        return []
-
-
-def make_way(folder: Path, before: list[Entry], now: list[Entry]) -> str | None:
-    """Keep the stored study reportable, if the new one drops any of its runs. Returns the news."""
-    if not before:
-        if (folder / MANIFEST).exists():
-            aside = set_aside([folder / MANIFEST], folder / EARLIER)
-            return f"{MANIFEST} was damaged. It is now in {aside}"
         return None
-    staying = {entry.folder for entry in now}
+
+
+def set_aside_damaged_manifest(folder: Path) -> str | None:
+    if not (folder / MANIFEST).exists():
+        return None
+    aside = set_aside([folder / MANIFEST], folder / EARLIER)
+    return f"{MANIFEST} was damaged. It is now in {aside}"
+
+
+def make_way(folder: Path, before: Manifest, now: Manifest) -> str | None:
+    """Keep the stored study reportable, if the new one drops any of its runs. Returns the news."""
+    staying = {entry.folder for entry in _every_entry(now)}
     dropped = [
         entry
-        for entry in before
+        for entry in _every_entry(before)
         if entry.folder not in staying and RunFolder(folder / entry.folder).record_file.exists()
     ]
     if not dropped:
         return None
-    manifest = Manifest.read(folder)
-    for entry in manifest.runs:
+    earlier = before.model_copy(deep=True)
+    for entry in _every_entry(earlier):
         entry.folder = f"../{entry.folder}"
     with writing(folder):
-        manifest.write(aside := new_folder(folder / EARLIER))
+        earlier.write(aside := new_folder(folder / EARLIER))
     return (
         f"Not reused: {counted(len({entry.folder for entry in dropped}), 'stored run')}, "
-        f"{_why(dropped, now)}. Nothing is deleted, and the study as it was can be reported from "
-        f"{aside}"
+        f"{_why(dropped, now.runs)}. Nothing is deleted, and the study as it was can be reported "
+        f"from {aside}"
     )
+
+
+def _every_entry(manifest: Manifest) -> list[Entry]:
+    trials = (run.entry for search in manifest.searches for run in search.runs)
+    return [*manifest.runs, *filter(None, trials)]
 
 
 def _why(dropped: list[Entry], now: list[Entry]) -> str:

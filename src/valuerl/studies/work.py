@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from valuerl.agents.catalog import find_algorithm
 from valuerl.envs.atari import is_atari
 from valuerl.errors import RunError, UsageError
 from valuerl.evaluation.api import evaluate
+from valuerl.evaluation.scores import Evaluation
 from valuerl.interrupts import Aborted
 from valuerl.policy import load
 from valuerl.runs.assignments import Assignment, assign_new, assign_stored
@@ -22,6 +23,7 @@ from valuerl.runs.progress import Display
 from valuerl.storage.files import Damaged, set_aside, write_json
 from valuerl.storage.folder import RunFolder, locked
 from valuerl.studies.jobs import Job
+from valuerl.studies.pruning import falls_short, rung_scores
 from valuerl.studies.sources import file_of, source_digest
 from valuerl.studies.stored import is_extended, is_scored
 
@@ -128,12 +130,18 @@ def _assign(job: Job, folder: Path, stack: ExitStack, afresh: bool) -> Assignmen
         with locked(folder):
             set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
     run, display = RunFolder(folder), ProgressFile(folder)
+    prune = partial(_falls_short, job, folder) if job.bars else None
     if not _has_begun(folder):
-        return assign_new(stack, job.env, job.settings, folder, display)
+        return assign_new(stack, job.env, job.settings, folder, display, callback=prune)
     code = {name: job.settings.get(name) for name in ("wrappers", "network", "optimizer")}
     # An equal run may go by another built-in name. What to import is for the study alone to say.
     code["algo"] = find_algorithm(algo) if ":" in (algo := job.settings.get("algo", "")) else None
-    return assign_stored(stack, run, None, display, job.env, **code)
+    return assign_stored(stack, run, None, display, job.env, callback=prune, **code)
+
+
+def _falls_short(job: Job, folder: Path, _: Evaluation) -> bool:
+    """By its log, which also holds the evaluations from before a resume."""
+    return falls_short(rung_scores(folder, job.steps, job.bars), job.bars)
 
 
 @cache  # A worker imports a file once, so later edits don't reach it.

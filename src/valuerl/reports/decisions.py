@@ -1,0 +1,70 @@
+"""The verdict on each of a study's questions, worked out anew from its seeds in their order.
+
+A look rests on the same first seeds however they were trained, so no verdict depends on the workers
+or on interruptions.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Shaped
+
+from valuerl.figures import Estimate
+from valuerl.reports.manifest import Design, Question
+from valuerl.reports.measures import MEASURES, Measure
+from valuerl.reports.results import Group, Results
+from valuerl.reports.significance import PerStudy, difference
+
+UNDECIDED = "undecided"
+FEWEST_ALIKE_SEEDS = 10  # Fewer too often miss that a variant sometimes fails.
+
+
+@dataclass(frozen=True)
+class Decision:
+    question: Question
+    seeds: int  # Of each variant, at the last look.
+    difference: Estimate  # The variant's mean, less that of the one it is set against.
+    verdict: str = UNDECIDED
+    waits_for: int | None = None  # The seeds of its next look, while it is open.
+
+    @property
+    def measure(self) -> Measure:
+        return MEASURES[self.question.measure]
+
+
+def decisions(results: Results) -> list[Decision]:
+    if (design := results.design) is None:
+        return []
+    groups = {(group.env, group.variant): group for group in results.groups}
+    ready = [q for q in design.questions if groups.keys() >= {*q.sides}]  # Or it awaits a winner.
+    return [decide(q, design, *(groups[side] for side in q.sides)) for q in ready]
+
+
+def decide(question: Question, design: Design, first: Group, second: Group) -> Decision:
+    """A seed with no score holds the question up. To pass it over would favour the lucky ones."""
+    measure, decision = MEASURES[question.measure], Decision(question, 0, Estimate())
+    for seeds, level in zip(design.looks, design.levels, strict=True):
+        groups = [group.finished_among(design.seeds[:seeds]) for group in (first, second)]
+        is_whole = all(len(group.runs) == seeds for group in groups)
+        sample = measure.sample(*groups) if is_whole else None
+        if sample is None or min(map(len, sample)) < seeds:
+            return replace(decision, waits_for=seeds)
+        if first.shares_runs_with(second):
+            return Decision(question, seeds, Estimate(0.0, 0.0, 0.0), "alike")
+        gap, low, high = difference(*sample, level)
+        gain = (low, high) if measure.higher_wins else (-high, -low)
+        said = str(verdict(*gain, question.margin, seeds, design.looks[-1]))
+        bounds = (float(low), float(high)) if np.isfinite(low) else ()
+        decision = Decision(question, seeds, Estimate(float(gap), *bounds), said)
+        if said != UNDECIDED:
+            break
+    return decision
+
+
+def verdict(
+    low: PerStudy, high: PerStudy, margin: float, seeds: int, most: int
+) -> Shaped[np.ndarray, "*studies"]:
+    """From the interval of the gain. One within the margin is alike, even if it leaves out 0."""
+    within = (-margin < low) & (high < margin)
+    alike = "alike" if seeds >= min(FEWEST_ALIKE_SEEDS, most) else UNDECIDED
+    return np.select([within, low > 0, high < 0], [alike, "better", "worse"], UNDECIDED)
