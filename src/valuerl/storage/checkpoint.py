@@ -14,6 +14,7 @@ from valuerl.replay.ring import Replay, Ring, Rows
 from valuerl.replay.samplers import Prioritized
 from valuerl.runtime import has_accelerator
 from valuerl.storage.files import clear_drafts, read_arrays, reading, write_arrays, writing
+from valuerl.storage.folder import STATE
 
 SEGMENT_BYTES = 16 * 2**20  # Saving and restoring hold about one segment beside the replay.
 SEGMENT_FILES = f"replay-{'[0-9]' * 10}-{'[0-9]' * 10}.safetensors"
@@ -23,7 +24,7 @@ Arrays = dict[str, np.ndarray]
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.state_file = folder / "state.safetensors"
+        self.state_file = folder / STATE
         self._segments: list[list[int]] = []  # The first time of each, and one past its last.
 
     def save(

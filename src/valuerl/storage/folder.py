@@ -23,6 +23,7 @@ PathLike = str | os.PathLike[str]
 FIGURE_NAME = r"^[^\W\d]\w{0,59}$"  # Reports put it into the names of files.
 FigureName = Annotated[str, Field(pattern=FIGURE_NAME)]
 LOCK = ".lock"
+STATE = "state.safetensors"
 RESULT_KEYS = {"steps", "updates", "wall_seconds", "final"}
 PACKAGES = (
     "valuerl",
@@ -91,6 +92,11 @@ class RunFolder:
     @property
     def checkpoint_folder(self) -> Path:
         return self.path / "checkpoint"
+
+    @property
+    def state_file(self) -> Path:
+        """Replacing it commits a checkpoint."""
+        return self.checkpoint_folder / STATE
 
     def check_unused(self) -> None:
         if self.record_file.exists():
