@@ -254,23 +254,48 @@ def cluster(on_loopback):
             node.wait()
 
 
-def test_ray_retries_a_lost_worker_and_brings_the_runs_back(cluster, on_loopback):
-    Path("lossy.py").write_text(
-        "import os, valuerl\n"
-        "class Lossy(valuerl.Rule):\n"
-        "    def value(self, q):\n"
-        f"        mark = {str(Path('lost').absolute())!r}\n"
-        "        if os.getcwd() != os.path.dirname(mark) and not os.path.exists(mark):\n"
-        "            open(mark, 'w').close()\n"
-        "            os._exit(1)\n"
-        "        return q.target.max()\n"
-    )
-    content = SMALL | {"algo": "lossy:Lossy"}
-    code = (
-        f"import valuerl; assert not valuerl.study({content}, out='x/ray', ray='{cluster}').failed"
-    )
-    subprocess.run([sys.executable, "-c", code], env=on_loopback, check=True, timeout=120)
-    assert Path("lost").exists()
-    here = valuerl.train("CartPole-v1", "lossy:Lossy", progress=False, **TINY)
+HITCHES = """
+import os, pathlib, time, gymnasium
+
+HOME = pathlib.Path({home!r})
+SCRATCH = pathlib.Path(__file__).parents[1]
+
+def has_checkpoint():
+    return SCRATCH != HOME.parent and any(SCRATCH.glob("*/checkpoint/state.safetensors"))
+
+RESUMED = has_checkpoint()
+
+class Hitches(gymnasium.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        Hitches.steps += has_checkpoint()
+        if Hitches.steps == 1:
+            (HOME / f"worker-{{RESUMED}}-{{os.getpid()}}").touch()
+            time.sleep(1.1)  # Then a parcel is due.
+        if Hitches.steps == 100 and not RESUMED:
+            os._exit(1)
+        if Hitches.steps == 100:
+            (HOME / "under-way").touch()
+            while not (HOME / "go").exists():
+                time.sleep(0.05)
+        return self.env.step(action)
+"""
+
+
+def test_a_ray_run_outlives_its_worker_and_its_driver(cluster, on_loopback):
+    Path("hitches.py").write_text(HITCHES.format(home=str(Path.cwd())))
+    settings = {"wrappers": ["hitches:Hitches"], "checkpoint_seconds": 0}
+    call = f"valuerl.study({SMALL | settings}, out='x/ray', ray='{cluster}')"
+    command = [sys.executable, "-c", f"import valuerl; assert not {call}.failed"]
+    with subprocess.Popen(command, env=on_loopback) as driver:
+        while not Path("under-way").exists():
+            assert driver.poll() is None
+            time.sleep(0.05)
+        driver.kill()
+    Path("go").touch()
+    subprocess.run(command, env=on_loopback, check=True, timeout=120)
+    assert sorted(x.name.split("-")[1] for x in Path().glob("worker-*")) == ["False", "True"]
+    here = valuerl.train("CartPole-v1", "dqn", progress=False, **TINY | settings)
     assert list(runs("x/ray").values()) == [outcome(here)]
-    del sys.modules["lossy"]
+    del sys.modules["hitches"]

@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
@@ -29,6 +29,7 @@ from valuerl.studies.stored import is_extended, is_scored
 
 PROGRESS_FILE = ".progress"
 DAMAGED = ".damaged"  # Hidden, so that `train` finds the folder unused.
+Watch = Callable[[Path], Display]  # Makes what follows the progress of the run in a folder.
 
 
 class ProgressFile(Display):
@@ -53,12 +54,12 @@ def steps_done(folder: Path) -> int:
     return 0
 
 
-def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
+def work_together(jobs: list[Job], runs: Path, watch: Watch = ProgressFile) -> list[str | None]:
     """Do what is left of one job, or of several seeds of one variant. Returns why each failed."""
     failures: list[str | None] = []
-    for job, error in zip(jobs, _attempt(jobs, runs), strict=True):
+    for job, error in zip(jobs, _attempt(jobs, runs, watch), strict=True):
         if isinstance(error, Damaged) and error.path.is_relative_to(runs / job.name):
-            (error,) = _attempt([job], runs, afresh=True)
+            (error,) = _attempt([job], runs, watch, afresh=True)
         if isinstance(error, KeyboardInterrupt):
             raise error
         if isinstance(error, UsageError | RunError):
@@ -68,7 +69,9 @@ def work_together(jobs: list[Job], runs: Path) -> list[str | None]:
     return failures
 
 
-def _attempt(jobs: list[Job], runs: Path, afresh: bool = False) -> list[BaseException | None]:
+def _attempt(
+    jobs: list[Job], runs: Path, watch: Watch, afresh: bool = False
+) -> list[BaseException | None]:
     errors: dict[str, BaseException] = {}
     begun = {job.name for job in jobs if _has_begun(runs / job.name)}
 
@@ -93,7 +96,7 @@ def _attempt(jobs: list[Job], runs: Path, afresh: bool = False) -> list[BaseExce
         ready: dict[str, Assignment] = {}
         for job in jobs:
             with failing_alone(job.name), ExitStack() as stack:
-                if assignment := _assign(job, runs / job.name, stack, afresh):
+                if assignment := _assign(job, runs / job.name, watch, stack, afresh):
                     ready[job.name] = assignment
                     stacks.enter_context(ending(job.name, stack.pop_all()))
         with failing_alone(*ready):
@@ -115,7 +118,9 @@ def _has_begun(folder: Path) -> bool:
     return any(x.exists() for x in (run.record_file, run.result_file, run.checkpoint_folder))
 
 
-def _assign(job: Job, folder: Path, stack: ExitStack, afresh: bool) -> Assignment | None:
+def _assign(
+    job: Job, folder: Path, watch: Watch, stack: ExitStack, afresh: bool
+) -> Assignment | None:
     for module, digest in job.modules.items():
         _check_unedited(module, digest)
     if job.spec:
@@ -129,7 +134,7 @@ def _assign(job: Job, folder: Path, stack: ExitStack, afresh: bool) -> Assignmen
     if afresh:
         with locked(folder):
             set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
-    run, display = RunFolder(folder), ProgressFile(folder)
+    run, display = RunFolder(folder), watch(folder)
     prune = partial(_falls_short, job, folder) if job.bars else None
     if not _has_begun(folder):
         return assign_new(stack, job.env, job.settings, folder, display, callback=prune)
