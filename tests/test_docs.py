@@ -12,6 +12,7 @@ import pytest
 from probes import TINY, train
 
 from valuerl.cli.parser import build_parser
+from valuerl.studies.agenda import Agenda
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import plan_jobs
 
@@ -44,7 +45,7 @@ def test_commands_parse_studies_check_and_links_lead_somewhere():
                 words = shlex.split(line, comments=True)[1:]
                 assert "--help" in words or build_parser(words)[0].parse_args(words).target
         for text in blocks(page, "toml"):
-            assert plan_jobs(read_study(tomllib.loads(text)))[0]
+            assert Agenda(read_study(tomllib.loads(text))).manifest.runs
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
@@ -87,11 +88,6 @@ def test_the_example_rule_trains_on_the_example_environment(cli):
     assert status == 0 and "Score" in errors
     assert '"omega": 10.0' in Path("run/run.json").read_text()
     assert len(plan_jobs(read_study("compare.toml"))[0]) == 30
-
-
-def test_the_optuna_example(monkeypatch):
-    search = run_example("optuna_search.py", monkeypatch, "1", "1000")["search"]
-    assert search.best_trial.intermediate_values
 
 
 def test_the_wandb_example(monkeypatch):

@@ -64,6 +64,9 @@ def test_a_study_gets_every_file_and_names_stay_plain(tmp_path, monkeypatch):
     for expected in (*AWKWARD, *made.findings, "Resumed at step 9.", "0.875", "Synthetic; greedy"):
         assert expected in text
     assert text.index("The loss is <NaN>.") < text.index(made.findings[0])
+    first_screen = text[: text.index('<h2 id="section-1">')]
+    assert first_screen.index(made.findings[-1]) < first_screen.index("<img")
+    assert first_screen.count("<img") == 1
 
 
 def test_a_lone_run_keeps_its_logs_and_needs_neither_jax_nor_pyplot(tmp_path):

@@ -128,7 +128,7 @@ def test_a_clear_difference_is_claimed_the_right_way_round(study):
     study.add_seeds("also poor", [score + 2 for score in LOW])
     assert claims(analysed(study)) == [
         "On Toy-v0, good has a higher final raw return than poor (204 against 100) and also poor "
-        "(204 against 102); adjusted p < 0.001."
+        "(204 against 102); adjusted p ≤ 0.036."
     ]
 
 
@@ -146,6 +146,24 @@ def test_fewer_steps_smaller_bias_and_smaller_losses_win(study):
         "absolute Q bias": "quick",
         "return lost to state noise": "quick",
     }
+
+
+def test_a_report_says_when_its_comparisons_are_too_many_for_its_seeds(study):
+    for index in range(4):
+        study.add_seeds(f"v{index}", np.add(LOW, 1000 * index))
+    assert "needs 6 seeds" in findings(analysed(study))[1]
+
+
+def test_the_axes_hold_every_band_and_the_final_bars_are_those_of_the_table(study):
+    for seed, last in enumerate([100, 120, 300]):
+        study.add("a", seed, curve=[0, 0, last], final=float(last))
+    made = charts(analysis := analysed(study))
+    (panel,) = made["learning_curves"].panels
+    band = panel.curves[0].band
+    assert panel.limits[0] < band["low"].min() < 0 and 300 < band["high"].max() < panel.limits[1]
+    assert (
+        made["final_scores"].panels[0].intervals[0].estimate == analysis.summaries[0].final_return
+    )
 
 
 def test_too_few_seeds_claim_nothing(study):

@@ -9,7 +9,14 @@ from scipy import stats
 
 from valuerl import figures
 from valuerl.reports import estimates, significance
-from valuerl.reports.significance import LEVEL, difference_test, holm, rank_test, welch_test
+from valuerl.reports.significance import (
+    LEVEL,
+    difference,
+    difference_test,
+    holm,
+    mean_test,
+    rank_test,
+)
 
 # Seeds × environments, with ties. The expected figures are rliable 1.2.0's on these scores.
 X = np.array(
@@ -36,25 +43,32 @@ NULLS = {
     "normal": lambda rng, size: rng.normal(size=size),
     "skewed": lambda rng, size: rng.lognormal(size=size),
     "some seeds fail": lambda rng, size: rng.normal(250, 20, size) * (rng.random(size) < 0.7),
+    "two clusters": lambda rng, size: rng.normal(0, 0.02, size) + (rng.random(size) < 0.5),
     "at the ceiling": lambda rng, size: rng.normal(500, 100, size).clip(max=500),
 }
 
 
-@pytest.mark.parametrize(
-    ("scores", "expected"),
-    [(X, (0.65, 0.5255, 0.7573)), (Y, (0.43222222222222223, 0.3111, 0.5411))],
-)
+@pytest.mark.parametrize(("scores", "expected"), [(X, 0.65), (Y, 0.43222222222222223)])
 def test_iqm_agrees_with_rliable(scores, expected):
     estimate = estimates.iqm(list(scores.T))
-    assert estimate.value == pytest.approx(expected[0], abs=1e-12)
-    assert estimate == pytest.approx(expected, abs=0.01)
+    assert estimate.value == pytest.approx(expected, abs=1e-12)
     assert estimate == estimates.iqm(list(scores.T))
 
 
 def test_probability_of_improvement_agrees_with_rliable():
     estimate = estimates.probability_of_improvement(list(zip(X.T, Y.T, strict=True)))
     assert estimate.value == pytest.approx(0.7238095238095238, abs=1e-12)
-    assert estimate == pytest.approx((0.7238, 0.5381, 0.8905), abs=0.02)
+
+
+def test_intervals_keep_their_width_with_few_seeds():
+    three = X[:3, 0]  # Their IQM is their mean.
+    assert estimates.iqm([three]) == pytest.approx(figures.mean(three), abs=0.01)
+    wilson = stats.binomtest(5, 5).proportion_ci(method="wilson")  # 3 × 3 × 5 / (3 + 5 + 1) tosses.
+    beats = estimates.probability_of_improvement([(three + 9, Y[:, 0])])
+    assert beats == pytest.approx((1, *wilson))
+    assert estimates.mean_band(pd.DataFrame([[1.0, 5.0]])).iloc[0].tolist() == pytest.approx(
+        [3, 1, 5]
+    )
 
 
 def test_the_bootstrap_never_mixes_environments():
@@ -78,8 +92,11 @@ def test_the_interval_of_a_mean_is_students():
 
 def test_p_values_agree_with_scipy():
     first, second = X[:, 1], Y[:, 1]
-    welch = stats.ttest_ind(first, second, equal_var=False)
-    assert welch_test(first, second) == pytest.approx((welch.pvalue, 1))
+    welch = stats.ttest_ind(second[:3], first / 9, equal_var=False)
+    assert mean_test(second[:3], first / 9) == pytest.approx((welch.pvalue, 1))
+    solved = np.array([1.0] * 7 + [0]), np.array([1.0] + [0] * 7)
+    chi_squared = stats.chi2_contingency([[7, 1], [1, 7]], correction=False).statistic * 15 / 16
+    assert mean_test(*solved) == pytest.approx((stats.chi2.sf(chi_squared, 1), 1))
     first, second = X[:, 0] + 0.001, Y[:, 0]
     assert rank_test([(second, first)]) == pytest.approx(
         (stats.mannwhitneyu(first, second, method="exact").pvalue, -1)
@@ -88,11 +105,24 @@ def test_p_values_agree_with_scipy():
     assert rank_test([(first, second)]).p == pytest.approx(stats.mannwhitneyu(first, second).pvalue)
 
 
+@pytest.mark.parametrize("level", [0.3, 0.05, 0.002])
+def test_an_interval_ends_where_the_test_has_its_level(level):
+    first, second = X[:, 0], Y[:, 2]
+    for shift in difference(first, second, level)[1:]:
+        assert mean_test(first - shift, second).p == pytest.approx(level)
+    assert difference(first + 1e6, second, 1e-4)[1] == -np.inf
+
+
+def test_two_clusters_that_fell_apart_by_luck_are_not_told_apart_among_many():
+    lucky, unlucky = 250 + X[:5, 0], -100 + X[:5, 1]
+    assert difference_test([(lucky, unlucky)]).p >= 2 / 2**10  # The chance of just that.
+
+
 def test_the_pooled_test_counts_permutations_within_environments():
     apart = [(np.arange(3) + 10.0 + shift, np.arange(3.0) + shift) for shift in (0, 100, 1000)]
     assert difference_test(apart) == pytest.approx((2 / 20**3, 1))
     tied = np.full(5, 500.0), np.full(5, 9.0)
-    assert difference_test([tied]) == pytest.approx((2 / 252, 1))
+    assert difference_test([tied]) == pytest.approx((2 * stats.norm.sf(3), 1))
     assert difference_test([(tied[0], tied[0])]).p == 1
 
 

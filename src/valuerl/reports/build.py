@@ -12,8 +12,11 @@ from valuerl.reports.findings import findings
 from valuerl.reports.page import render_page
 from valuerl.reports.reading import read_results
 from valuerl.reports.recognition import PAGE
+from valuerl.reports.searches import setting_table, trial_table
 from valuerl.reports.sheets import as_csv, decision_rows, sheets, summary_rows
 from valuerl.reports.tables import tables
+from valuerl.reports.verdicts import verdict_table
+from valuerl.reports.winners import BEST, as_toml
 from valuerl.storage.folder import PathLike, RunFolder
 
 
@@ -35,10 +38,16 @@ def report(path: PathLike, out: PathLike | None = None) -> Report:
     folder = "report/" if RunFolder(home).record_file.exists() else ""
 
     analysis = analyse(results)
-    statements, all_tables, all_charts = findings(analysis), tables(analysis), charts(analysis)
+    statements, all_charts = findings(analysis), charts(analysis)
+    all_tables = tables(analysis) | {
+        "decisions": verdict_table(analysis),
+        "search": setting_table(results.searches),
+        "trials": trial_table(results.searches),
+    }
     figures = {name: draw(c, results.variants) for name, c in all_charts.items() if c.panels}
     files: dict[str, bytes | None] = {
-        PAGE: render_page(results, statements, all_tables, figures).encode()
+        PAGE: render_page(results, statements, all_tables, figures).encode(),
+        f"{folder}{BEST}": as_toml(results.searches).encode() or None,
     }
     for name, sheet in sheets(analysis).items():
         files[f"{folder}{name}.csv"] = None if sheet is None else as_csv(sheet).encode()

@@ -11,12 +11,14 @@ from valuerl.reports.drawing import Chart, Curve, Interval, Panel
 from valuerl.reports.estimates import mean_band
 from valuerl.reports.measures import DISTURBANCES
 from valuerl.reports.results import Group, Results
+from valuerl.reports.searches import trial_chart
 from valuerl.reports.text import listed
+from valuerl.reports.verdicts import verdict_chart
 
 MOST_PANELS = 12
-_ALWAYS_WHOLE = ("learning_curves", "clipped_curves")
+_ALWAYS_WHOLE = ("decisions", "learning_curves", "clipped_curves")
 _STEPS = "Environment steps"
-_BAND = "Lines are means over seeds, and bands are 95% t intervals; one seed gives no band."
+_BAND = "Lines are means over seeds. Bands are 95% t intervals, or the span of only two seeds."
 _SOLVING_LINE = "A dashed line marks the solving score, if it is within view."
 _SHARE_LIMITS = (-0.04, 1.04)
 
@@ -26,6 +28,8 @@ def charts(analysis: Analysis) -> dict[str, Chart]:
     results = analysis.results
     own_figures = dict.fromkeys(x for g in results.groups for r in g.records for x in r.figures)
     every_chart = {
+        "decisions": verdict_chart(analysis),
+        "search": trial_chart(results.searches),
         "learning_curves": Chart(
             "Learning curves",
             f"Evaluations during training. {_BAND} Each point rests on the seeds that got that "
@@ -86,7 +90,9 @@ def charts(analysis: Analysis) -> dict[str, Chart]:
             "Share of greedy actions",
             [
                 replace(panel, limits=_SHARE_LIMITS)
-                for panel in _over_seeds(results, lambda g: g.by_seed("training", "greedy_share"))
+                for panel in _over_seeds(
+                    results, lambda g: g.by_seed("training", "greedy_share"), bounds=(0, 1)
+                )
             ],
         ),
         **{f"robustness_{kind}": _robustness(results, kind) for kind in DISTURBANCES},
@@ -127,18 +133,16 @@ def _panels(
 
 
 def _over_seeds(
-    results: Results, by_seed: Callable[[Group], pd.DataFrame], solving_line: bool = False
+    results: Results,
+    by_seed: Callable[[Group], pd.DataFrame],
+    solving_line: bool = False,
+    bounds: tuple[float, float] = (-np.inf, np.inf),
 ) -> list[Panel]:
-    """The view holds what the seeds scored: the interval of two or three would dwarf the curves."""
-    seen: dict[str, list[np.ndarray]] = {}
-
     def band_of(group: Group) -> pd.DataFrame:
         seeds = by_seed(group)
-        seen.setdefault(group.env, []).append(seeds.to_numpy().ravel())
-        return seeds if seeds.empty else mean_band(seeds)
+        return seeds if seeds.empty else mean_band(seeds).clip(*bounds)
 
-    panels = _panels(results, band_of, solving_line)
-    return [replace(p, limits=_around(np.concatenate(seen[p.title]))) for p in panels]
+    return _panels(results, band_of, solving_line)
 
 
 def _around(values: np.ndarray) -> tuple[float, float] | None:
@@ -182,12 +186,9 @@ def _final_scores(analysis: Analysis) -> Chart:
     for summary in analysis.summaries:
         group = summary.group
         if seeds := group.finals("mean_return").tolist():
-            row = Interval(group.variant, group.variant, summary.final_iqm, seeds)
+            row = Interval(group.variant, group.variant, summary.final_return, seeds)
             rows.setdefault(group.env, []).append(row)
-    caption = (
-        "Markers are interquartile means, and bars are 95% bootstrap intervals, which are too "
-        "narrow with few seeds. Each tick below a bar is one seed."
-    )
+    caption = "Markers are means, and bars are 95% t intervals. Each tick below a bar is one seed."
     panels = [Panel(env, intervals=intervals) for env, intervals in rows.items()]
     return Chart("Final scores by seed", caption, "Final raw return", "Variant", panels)
 
@@ -196,11 +197,8 @@ def _pooled_iqm(analysis: Analysis) -> Chart:
     rows: dict[tuple[str, ...], list[Interval]] = {}
     for variant, envs, _, iqm in analysis.pooled:
         rows.setdefault(envs, []).append(Interval(variant, variant, iqm))
-    panels = [
-        Panel(listed(envs, 4), intervals=intervals, limits=_SHARE_LIMITS)
-        for envs, intervals in rows.items()
-    ]
-    caption = f"Bars are 95% stratified bootstrap intervals. {NORMALISATION}"
+    panels = [Panel(listed(envs, 4), intervals=intervals) for envs, intervals in rows.items()]
+    caption = f"Bars are 95% intervals. {NORMALISATION}"
     return Chart("Pooled IQM", caption, "IQM of normalised final raw return", "Variant", panels)
 
 
@@ -217,8 +215,7 @@ def _improvement(analysis: Analysis) -> Chart:
     ]
     caption = (
         "The chance that a seed of X has a higher final raw return than a seed of Y, averaged over "
-        "the environments that both have. Bars are 95% stratified bootstrap intervals, which are "
-        "too narrow with few seeds: the findings say which differences hold."
+        "the environments that both have. Bars are 95% intervals, each on its own."
     )
     return Chart("Probability of improvement", caption, "P(X > Y)", "X vs Y", panels)
 

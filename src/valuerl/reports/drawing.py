@@ -1,11 +1,11 @@
-"""Panels of curves and of intervals, drawn without pyplot so that no global state changes."""
+"""Panels of curves, intervals or dots, drawn without pyplot so that no global state changes."""
 
 import io
 import math
 import textwrap
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from valuerl.figures import Estimate
 from valuerl.reports.fonts import font_style
@@ -65,12 +65,29 @@ class Interval(NamedTuple):
     seeds: Sequence[float] = ()
 
 
+class Dot(NamedTuple):
+    x: float
+    y: float
+    hollow: bool
+    starred: bool
+
+
+class Scatter(NamedTuple):
+    variant: str
+    x_label: str
+    dots: Sequence[Dot]
+    log: bool
+    ticks: Mapping[float, str]  # Empty where x is a number.
+
+
 @dataclass(frozen=True)
 class Panel:
     title: str
     curves: Sequence[Curve] = ()
     intervals: Sequence[Interval] = ()
+    scatter: Scatter | None = None
     reference: float | None = None  # Where a dashed line goes.
+    margin: float = 0.0  # How far a shade reaches to both sides of 0.
     limits: tuple[float, float] | None = None  # Of the axis that holds the values.
 
 
@@ -95,7 +112,10 @@ def draw(chart: Chart, variants: Sequence[str]) -> Drawn:
     looks = {variant: _look(index) for index, variant in enumerate(variants)}
     png, pdf = io.BytesIO(), io.BytesIO()
     with _house_style([*variants, *(panel.title for panel in chart.panels)]):
-        figure = (_curves if chart.panels[0].curves else _intervals)(chart, looks)
+        first = chart.panels[0]
+        figure = (_curves if first.curves else _scatters if first.scatter else _intervals)(
+            chart, looks
+        )
         dpi = min(DOTS_PER_INCH, MOST_PIXELS / figure.get_figheight())
         figure.savefig(png, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
@@ -181,9 +201,39 @@ def _intervals(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
             axes.plot(*np.array(seeds).T, "|", color="#333333", markersize=4)
         if panel.reference is not None:
             axes.axvline(panel.reference, **_REFERENCE)
+        if panel.margin:
+            axes.axvspan(-panel.margin, panel.margin, color="black", alpha=0.08, linewidth=0)
         axes.set_yticks(places, names)
         axes.set(xlim=panel.limits, ylim=(most_rows - 0.3, -0.6))
         axes.grid(False, axis="y")
+    return figure
+
+
+def _scatters(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
+    columns = min(len(chart.panels), 4 if len(chart.panels) % 3 else 3)
+    figure, all_axes = _grid(chart, columns, (max(1.9, 5 / columns), 2.1), left=0.75, below=0)
+    for axes, scatter in zip(
+        all_axes, filter(None, (p.scatter for p in chart.panels)), strict=True
+    ):
+        colour = looks[scatter.variant]["color"]
+        x, y, hollow, starred = map(np.array, zip(*scatter.dots, strict=True))
+        axes.plot(x[hollow], y[hollow], "o", color="#717581", fillstyle="none", markersize=4)
+        axes.plot(x[~hollow], y[~hollow], "o", color=colour, markersize=5)
+        axes.plot(x[starred], y[starred], "*", color=colour, mec="black", mew=0.6, markersize=13)
+        axes.set_xlabel(_shortened(scatter.x_label, 30))
+        if scatter.log:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(
+                LogLocator(subs=(1, 2, 5) if x.max() < 30 * x.min() else (1,))
+            )
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        elif scatter.ticks:
+            most = max(4, 30 // len(scatter.ticks))
+            axes.set_xticks([*scatter.ticks], [_shortened(t, most) for t in scatter.ticks.values()])
+            axes.set_xlim(x.min() - 0.5, x.max() + 0.5)
+        else:
+            axes.locator_params(axis="x", nbins=4)
     return figure
 
 

@@ -2,22 +2,32 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 
 from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.figures import MISSING, counted, number, with_interval
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import MOST_VARIANTS_IN_PAIRS, Comparison
 from valuerl.reports.results import Results
-from valuerl.reports.significance import FEWEST_POOLED_SEEDS, FEWEST_SEEDS
+from valuerl.reports.searches import search_findings
+from valuerl.reports.significance import FEWEST_POOLED_SEEDS, FEWEST_SEEDS, LEVEL, least_p
 from valuerl.reports.text import listed, one_line
+from valuerl.reports.verdicts import verdict_findings
 
 
 def findings(analysis: Analysis) -> list[str]:
     results, comparisons = analysis.results, analysis.comparisons
-    statements = [*_missing_runs(results), *_claims(comparisons), *_non_claims(comparisons)]
-    if len(results.variants) == 1:
-        statements += filter(None, map(_description, analysis.summaries))
-    if not comparisons:
+    statements = [
+        *_missing_runs(results),
+        *verdict_findings(analysis),
+        *search_findings(results.searches),
+        *_claims(comparisons),
+        *_non_claims(comparisons),
+    ]
+    if len(results.variants) == 1 or results.searches:
+        named = len(results.variants) > 1
+        statements += filter(None, (_description(x, named) for x in analysis.summaries))
+    if not comparisons and not results.design:
         statements.append("No two variants can be compared, so no difference is claimed.")
     return [one_line(statement) for statement in (*statements, *_cautions(results))]
 
@@ -25,7 +35,7 @@ def findings(analysis: Analysis) -> list[str]:
 def _missing_runs(results: Results) -> Iterator[str]:
     runs = results.runs
     if troubled := Counter(run.status for run in runs if run.status != "finished"):
-        counts = listed(f"{count} {status}" for status, count in troubled.items())
+        counts = listed(f"{n} {status}" for status, n in troubled.items())
         yield (
             f"Of {counted(len(runs), 'run')}, {counts}. Final scores and comparisons rest on the "
             "runs that finished training, which may not be typical of the rest."
@@ -63,6 +73,13 @@ def _non_claims(comparisons: list[Comparison]) -> Iterator[str]:
             f"The data support no difference in {unsupported:,} of the {tested} tested. That "
             "doesn't show those variants to be equal: more seeds might tell them apart."
         )
+        tests = [c for c in comparisons if c.outcome]
+        needed = next(n for n in count(1) if least_p(2 * n) * len(tests) <= LEVEL)
+        if max(c.pairing.fewest_seeds for c in tests) < needed:
+            yield (
+                f"Among so many comparisons, a claim on one environment needs {needed} seeds. "
+                "[decide] asks fewer questions, and adds seeds until they are settled."
+            )
     if untested := verdicts["too few seeds"]:
         envs = dict.fromkeys(c.pairing.scope for c in comparisons if c.outcome is None)
         yield (
@@ -72,7 +89,7 @@ def _non_claims(comparisons: list[Comparison]) -> Iterator[str]:
         )
 
 
-def _description(summary: Summary) -> str:
+def _description(summary: Summary, named: bool) -> str:
     group, parts = summary.group, []
     if seeds := len(group.finals("mean_return")):
         score = with_interval(summary.final_return)
@@ -84,7 +101,8 @@ def _description(summary: Summary) -> str:
         parts.append(f"{summary.solved} of {tried} reached {number(group.solved_at)}")
         if (steps := number(summary.median_steps_to_solve)) != MISSING:
             parts[-1] += f", after {'a median of ' if len(group.solvers) > 1 else ''}{steps} steps"
-    return f"On {group.env}, {'; '.join(parts)}." if parts else ""
+    place = f"{group.env} with {group.variant}" if named else group.env
+    return f"On {place}, {'; '.join(parts)}." if parts else ""
 
 
 def _cautions(results: Results) -> Iterator[str]:
@@ -110,7 +128,7 @@ def _cautions(results: Results) -> Iterator[str]:
             yield f"On {env}, the final scores come from different protocols."
         if len({record.settings.steps for g in groups for record in g.records}) > 1:
             yield f"On {env}, the runs have different budgets of steps."
-    if any(len(groups) > MOST_VARIANTS_IN_PAIRS for groups in results.by_env.values()):
+    if not results.design and max(map(len, results.by_env.values())) > MOST_VARIANTS_IN_PAIRS:
         yield (
             f"Where an environment has more than {MOST_VARIANTS_IN_PAIRS} variants, each is "
             "compared only with the first."

@@ -11,6 +11,7 @@ from valuerl.reports.drawing import Drawn
 from valuerl.reports.results import Group, Results
 from valuerl.reports.tables import Table
 from valuerl.reports.text import as_text
+from valuerl.reports.winners import as_commands, as_toml
 
 _CHECKPOINTS = {"best": "best evaluated", "recent": "latest not clearly worse", "last": "last"}
 
@@ -36,7 +37,10 @@ def render_page(
     return jinja.get_template("page.html.jinja").render(
         results=results,
         findings=findings,
+        lead=next((name for name in _leads(results) if name in figures), None),
         figures=figures,
+        toml=as_toml(results.searches),
+        commands=as_commands(results.searches),
         tables={name: table for name, table in tables.items() if table.rows},
         troubled=_troubled_runs(results),
         protocols=_protocols(results),
@@ -44,6 +48,14 @@ def render_page(
         settings=[_settings(env, groups) for env, groups in results.by_env.items()],
         versions=_merged(record.versions for record in records),
     )
+
+
+def _leads(results: Results) -> list[str]:
+    """The figures that could answer the study's question, best first."""
+    looks_again = results.design and len(results.design.looks) > 1
+    clipped = all(group.clips_rewards for group in results.groups)
+    firsts = ["decisions"] if looks_again else ["clipped_curves"] if clipped else []
+    return [*firsts, "learning_curves", "final_scores", "training_return"]
 
 
 def _troubled_runs(results: Results) -> Table:

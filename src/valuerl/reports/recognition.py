@@ -29,6 +29,8 @@ _HEADERS = {
     "robustness": f"{_RUN},kind,level,episodes,capped_episodes,mean_return,std_return,"
     "mean_clipped_return",
     "comparisons": f"{_PAIR},measure,mean,versus_mean,p,adjusted_p,verdict,winner",
+    "decisions": "env,variant,against,measure,seeds,difference,difference_low,difference_high,"
+    "verdict,margin,against_env",
     "improvement": f"{_PAIR},probability,probability_low,probability_high",
     "pooled": "variant,envs,runs,normalised_iqm,normalised_iqm_low,normalised_iqm_high",
 }
@@ -47,6 +49,10 @@ def recognised(home: Path, names: Collection[str]) -> list[str]:
 
     def belongs(path: Path) -> bool:
         match path.suffix:
+            case ".toml":
+                return f"<pre>{_text(path)}</pre>" in unescape(page)
+            case ".csv" if path.stem == "trials":
+                return _text(path).startswith("env,variant,trial,state,error,steps,score,folder")
             case ".csv":
                 header, usual = _text(path).partition("\n")[0], _HEADERS.get(path.stem)
                 more = header.removeprefix(f"{usual},").split(",")  # An algorithm's own figures.

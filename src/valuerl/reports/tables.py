@@ -90,7 +90,7 @@ def _final_scores(analysis: Analysis) -> Table:
     ]
     caption = (
         f"Each seed's kept policy on fresh episodes: {_T_INTERVAL}, standard deviation over all "
-        "episodes, and interquartile mean [95% bootstrap interval]."
+        "episodes, and interquartile mean [95% interval]."
     )
     header = ["Environment", "Variant", "Seeds", "Mean raw return", "Standard deviation", "IQM"]
     return Table("Final raw return", caption, header, rows)
@@ -152,7 +152,7 @@ def _pooled_iqm(analysis: Analysis) -> Table:
         [p.variant, listed(p.envs, 4), str(p.runs), with_interval(p.iqm)] for p in analysis.pooled
     ]
     caption = (
-        f"Interquartile mean [95% stratified bootstrap interval]. {NORMALISATION} Only rows with "
+        f"Interquartile mean [95% interval]. {NORMALISATION} Only rows with "
         "the same environments are comparable."
     )
     header = ["Variant", "Environments", "Runs", "Normalised IQM"]
@@ -166,7 +166,7 @@ def _improvement(analysis: Analysis) -> Table:
     ]
     caption = (
         "The chance that a seed of the variant has a higher final raw return than a seed of the "
-        "other [95% stratified bootstrap interval]."
+        "other [95% interval]."
     )
     header = ["Environment", "Variant", "Versus", "Probability"]
     return Table("Probability of improvement", caption, header, rows, labels=3)

@@ -67,7 +67,8 @@ class Agenda:
             job, _ = plan_cell(cell, self._study.robustness, self._steps)
             self._cells[cell.env, cell.variant] = job
             tuning.record.best |= job.stated(cell.tried)
-            tuning.record.settings[cell.env] = job.stated(job.settings.keys() - {"seed"})
+            given = job.stated(job.settings.keys() - {"keep_replay", "steps_cap"})
+            tuning.record.settings[cell.env] = given | {"steps": job.steps}
             yield from self._enter([(cell.env, cell.variant)], self._study.seeds)
 
     def _ask(self, question: Question, design: Design, ended: Ended, folder: Path) -> Iterator[Job]:

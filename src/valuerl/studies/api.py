@@ -90,16 +90,17 @@ def study(
 
 
 def _run(sitting: Sitting, workers: int | None, ray: str | None, display: Display) -> None:
-    jobs, runs, ended, ended_steps = sitting.queue, sitting.runs, 0, 0
+    jobs, runs = sitting.queue, sitting.runs
     reached: dict[str, int] = {}
+    ended: dict[str, int] = {}  # With the steps that each took.
 
     def tick(running: list[Job]) -> None:
         poll()
         for job in running:
             reached[job.name] = max(reached.get(job.name, 0), steps_done(runs / job.name))
-        steps = ended_steps + sum(min(job.steps, reached[job.name]) for job in running)
-        status = ", ".join([f"{ended}/{len(jobs)} runs", *sitting.agenda.prospects()])
-        display.update(steps, sum(job.steps for job in jobs), status)
+        steps = sum(ended.values()) + sum(min(job.steps, reached[job.name]) for job in running)
+        status = ", ".join([f"{len(ended)}/{len(jobs)} runs", *sitting.agenda.prospects()])
+        display.update(steps, sum(ended.get(job.name, job.steps) for job in jobs), status)
 
     run = partial(run_on_ray, address=ray) if ray else run_locally
     with ExitStack() as stack:
@@ -107,7 +108,7 @@ def _run(sitting: Sitting, workers: int | None, ray: str | None, display: Displa
         outcomes = stack.enter_context(closing(run(jobs, runs, workers, tick)))
         try:
             for job, error in outcomes:
-                ended, ended_steps = ended + 1, ended_steps + job.steps
+                ended[job.name] = reached.get(job.name, 0) if job.bars else job.steps
                 if error:
                     display.say(f"{job.name} failed: {error}")
                 sitting.note(job, error)

@@ -75,7 +75,7 @@ class Job:
     def stated(self, names: Collection[str]) -> dict[str, Any]:
         """Those of these settings that have an effect, as JSON values."""
         in_use = self.record.settings.in_use()
-        return {name: in_use[name] for name in self.settings if name in names and name in in_use}
+        return {x: in_use[x] for x in self.settings if x in names and in_use.get(x) is not None}
 
     def entry(self, variant: str) -> Entry:
         return Entry(

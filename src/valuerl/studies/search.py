@@ -42,6 +42,8 @@ class Tuning:
         self.ranges = {name: x for name, x in table.ranges.items() if name not in self.ignored}
         for job in probes if self.ranges else ():
             check_applies(self._measure, {(job.env, variant): job})
+            if table.prune and not job.record.settings.eval_every:
+                raise UsageError("Pruning needs evaluations. Set eval_every, or prune = false.")
         used = [job.record.settings.in_use() for job in probes]
         whole = [name for name in self.ranges if any(type(x.get(name)) is int for x in used)]
         self._space = Space(self.ranges, whole)
