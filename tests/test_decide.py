@@ -107,6 +107,12 @@ def test_fewer_steps_are_better_and_the_command_gives_the_verdicts(scripted, cli
     assert json.loads(cli("report", result.path, "--json")[1])["decisions"] == result.decisions
 
 
+def test_a_study_that_could_settle_nothing_says_so(scripted):
+    result = scripted(STUDY | {"decide": {"max_seeds": 3}}, "a", score)
+    assert [row["difference_low"] for row in result.decisions] == [None] * 3
+    assert result.findings[-1].startswith("3 seeds can't settle 3 questions")
+
+
 def test_pairs_may_cross_environments_and_margins_go_by_measure_and_environment():
     text = TWO.replace("[decide]", '[variants.c]\nalgo = "sac"\nenvs = "Pendulum-v1"\n[decide]')
     text += 'pairs = [["c", "b"], ["b", "Écart"]]\nmeasure = ["final_return", "q_bias"]\n'

@@ -131,7 +131,11 @@ def test_one_winner_serves_all_environments_and_decide_confirms_it(scripted):
         liked = job.settings["n_step"] == (2 if job.env == "Acrobot-v1" else 3)
         return liked * (1000.0 if job.env == "Acrobot-v1" else 1.0)
 
-    study = {"envs": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"], "n_step": 1, "decide": {"max_seeds": 8}}
+    study = {
+        "envs": ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"],
+        "n_step": 1,
+        "decide": {"max_seeds": 8},
+    }
     result = scripted(study | {"search": {"trials": 5, "n_step": [2, 3]}}, "a", uneven)
     assert set(trials(result)["search.n_step"]) == {2, 3} and result.best == {"dqn": {"n_step": 3}}
     assert [row["verdict"] for row in result.decisions] == ["better", "undecided", "better"]

@@ -283,7 +283,7 @@ class Hitches(gymnasium.Wrapper):
 """
 
 
-def test_a_ray_run_outlives_its_worker_and_its_driver(cluster, on_loopback):
+def test_a_ray_run_outlives_its_worker_and_its_driver_and_saves_when_stopped(cluster, on_loopback):
     Path("hitches.py").write_text(HITCHES.format(home=str(Path.cwd())))
     settings = {"wrappers": ["hitches:Hitches"], "checkpoint_seconds": 0}
     call = f"valuerl.study({SMALL | settings}, out='x/ray', ray='{cluster}')"
@@ -299,3 +299,13 @@ def test_a_ray_run_outlives_its_worker_and_its_driver(cluster, on_loopback):
     here = valuerl.train("CartPole-v1", "dqn", progress=False, **TINY | settings)
     assert list(runs("x/ray").values()) == [outcome(here)]
     del sys.modules["hitches"]
+
+    Path("long.toml").write_text('envs = "CartPole-v1"\nseeds = 2\nsteps = 1e8\nreplay_size = 5e3')
+    command = [sys.executable, "-m", "valuerl", "study", "long.toml", "--ray", cluster]
+    with subprocess.Popen(command, env=on_loopback) as driver:
+        while not any(Path().glob("studies/long/runs/*/.progress")):
+            assert driver.poll() is None
+            time.sleep(0.05)
+        driver.terminate()
+    assert driver.returncode == 143 and not Path("studies/long/runs/.depot.json").exists()
+    assert len([*Path().glob("studies/long/runs/*/checkpoint/state.safetensors")]) == 1

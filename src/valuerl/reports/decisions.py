@@ -4,16 +4,17 @@ A look rests on the same first seeds however they were trained, so no verdict de
 or on interruptions.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Shaped
 
-from valuerl.figures import Estimate
+from valuerl.figures import Estimate, counted
 from valuerl.reports.manifest import Design, Question
 from valuerl.reports.measures import MEASURES, Measure
 from valuerl.reports.results import Group, Results
-from valuerl.reports.significance import PerStudy, difference
+from valuerl.reports.significance import PerStudy, difference, least_p
 
 UNDECIDED = "undecided"
 FEWEST_ALIKE_SEEDS = 10  # Fewer too often miss that a variant sometimes fails.
@@ -59,6 +60,15 @@ def decide(question: Question, design: Design, first: Group, second: Group) -> D
         if said != UNDECIDED:
             break
     return decision
+
+
+def too_few_seeds(design: Design) -> Iterator[str]:
+    """A warning, if even the last look could settle nothing."""
+    if design.levels[-1] <= least_p(2 * design.looks[-1]):
+        yield (
+            f"{counted(design.looks[-1], 'seed')} can't settle "
+            f"{counted(len(design.questions), 'question')}, however clear the scores. Allow more."
+        )
 
 
 def verdict(

@@ -221,6 +221,7 @@ def _scatters(chart: Chart, looks: dict[str, dict[str, Any]]) -> Figure:
         axes.plot(x[~hollow], y[~hollow], "o", color=colour, markersize=5)
         axes.plot(x[starred], y[starred], "*", color=colour, mec="black", mew=0.6, markersize=13)
         axes.set_xlabel(_shortened(scatter.x_label, 30))
+        axes.margins(0.08)
         if scatter.log:
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from valuerl.figures import MISSING, counted, number, with_interval
 from valuerl.reports.analysis import Analysis
-from valuerl.reports.decisions import UNDECIDED, Decision
+from valuerl.reports.decisions import UNDECIDED, Decision, too_few_seeds
 from valuerl.reports.drawing import Chart, Interval, Panel
-from valuerl.reports.significance import least_p
 from valuerl.reports.tables import Table
 
-INTERVALS = "The chance that any interval misses, at any look, is 5% at most."
+INTERVALS = "The intervals hold together, over all questions and looks, with 95% confidence."
 _PHRASES = {
     "better": "{variant} is better than {against} in {measure}",
     "worse": "{variant} is worse than {against} in {measure}",
@@ -26,12 +25,10 @@ def verdict_findings(analysis: Analysis) -> Iterator[str]:
             "The questions or the most seeds were changed after some of these seeds had been "
             "trained. If that was prompted by their scores, false verdicts can pass 5%."
         )
-    yield from map(_sentence, sorted(analysis.decisions, key=lambda d: d.verdict == UNDECIDED))
-    if design.levels[-1] <= least_p(2 * design.looks[-1]):
-        yield (
-            f"{counted(design.looks[-1], 'seed')} can't settle "
-            f"{counted(len(design.questions), 'question')}, however clear the scores. Allow more."
-        )
+    noun = "fresh seed" if analysis.results.searches else "seed"
+    for decision in sorted(analysis.decisions, key=lambda d: d.verdict == UNDECIDED):
+        yield _sentence(decision, noun)
+    yield from too_few_seeds(design)
 
 
 def verdict_table(analysis: Analysis) -> Table:
@@ -60,7 +57,7 @@ def verdict_chart(analysis: Analysis) -> Chart:
         Panel(title, intervals=[*map(_row, own)], reference=0.0, margin=own[0].question.margin)
         for title, own in by_panel.items()
     ]
-    shade = " Within the shade, a difference counts as alike." * any(p.margin for p in panels)
+    shade = " One that lies within the shade counts as alike." * any(p.margin for p in panels)
     return Chart("Verdicts", INTERVALS + shade, "Mean of X less mean of Y", "X vs Y", panels)
 
 
@@ -74,13 +71,13 @@ def _against(decision: Decision) -> str:
     return q.against if q.against_env == q.env else f"{q.against} on {q.against_env}"
 
 
-def _sentence(d: Decision) -> str:
+def _sentence(d: Decision, noun: str) -> str:
     q = d.question
     within = f", within ±{number(q.margin)}" if q.margin else ""
     names = {"variant": q.variant, "against": _against(d), "measure": d.measure.name}
     text = f"On {q.env}, {_PHRASES[d.verdict].format(within=within, **names)}"
     if d.seeds:
-        seeds = counted(d.seeds, "seed")
+        seeds = counted(d.seeds, noun)
         text += f": a difference of {with_interval(d.difference)} after {seeds}{d.measure.proviso}"
     if d.waits_for:
         text += f". Its next look needs the scores of all the first {d.waits_for} seeds of both"

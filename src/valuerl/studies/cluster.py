@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import sys
 import time
 from collections import Counter, deque
@@ -64,12 +65,14 @@ def run_on_ray(
 def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray: Any = import_extra("ray", "ray")
-    ours = not ray.is_initialized()
+    ours, on_sigterm = not ray.is_initialized(), signal.getsignal(signal.SIGTERM)
     try:
         if ours:
             ray.init(address=address, logging_level="ERROR", log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UsageError(f"Can't reach a Ray cluster at {address}: {error}") from None
+    if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's would exit before the runs save.
+        signal.signal(signal.SIGTERM, on_sigterm)
     try:
         yield ray
     except (ConnectionError, ray.exceptions.RayError) as error:

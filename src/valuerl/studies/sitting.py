@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from valuerl.figures import counted
+from valuerl.reports.decisions import too_few_seeds
 from valuerl.reports.manifest import Manifest
 from valuerl.reports.text import listed
 from valuerl.storage.folder import RunFolder
@@ -46,7 +47,8 @@ class Sitting:
         runs = counted(len(self.reused.keys() | {job.name for job in self.queue}), "run")
         so_far = " so far" if self.queue and self.agenda.prospects() else ""
         opening = f"Study {manifest.name}: {runs}{so_far}, {len(self.queue)} to do, in {folder}"
-        return [*filter(None, [opening, news, self._reuse(), self._damage()])]
+        warnings = too_few_seeds(manifest.design) if manifest.design and self.queue else ()
+        return [*filter(None, [opening, news, self._reuse(), self._damage()]), *warnings]
 
     def note(self, job: Job, error: str | None) -> None:
         """A job has ended. The queue gains what that calls for."""
