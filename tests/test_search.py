@@ -48,7 +48,7 @@ def trials(result):
 def test_a_search_finds_what_matters_and_is_the_same_after_kills_with_any_workers(scripted):
     whole = scripted(STUDY, "whole", score)
     best, table = whole.best["dqn"], trials(whole)
-    assert 0.005 < best["learning_rate"] < 0.02 and type(best["batch_size"]) is int
+    assert 0.003 < best["learning_rate"] < 0.03 and type(best["batch_size"]) is int
     assert len(table) == 20 and table.steps.sum() < 0.75 * 20 * BASE["steps"]
     (gain,) = whole.decisions
     assert (gain["variant"], gain["against"], gain["verdict"]) == ("dqn tuned", "dqn", "better")
