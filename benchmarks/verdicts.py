@@ -34,9 +34,9 @@ def decided(scores, margin, first=5):
     taken = np.zeros(verdicts.shape)
     counts = looks(first, most)
     for seeds, level in zip(counts, levels(counts, LEVEL / (variants - 1)), strict=True):
-        _, low, high = difference(scores[:, 1:, :seeds], scores[:, :1, :seeds], level)
+        later, earliest = np.broadcast_arrays(scores[:, 1:, :seeds], scores[:, :1, :seeds])
         still_open = verdicts == UNDECIDED
-        verdicts[still_open] = verdict(low, high, margin, seeds, most)[still_open]
+        verdicts[still_open] = verdict(later, earliest, level, margin, most)[still_open]
         taken[still_open] = seeds
     return verdicts, np.mean(taken.sum(axis=1) + taken.max(axis=1)) / variants
 
@@ -115,9 +115,18 @@ if __name__ == "__main__":
             print(f"{name}, {variants} variants", f"false: {errors(draw, variants)}", sep="\n  ")
             print(*(f"  {power(draw, variants, seeds)}" for seeds in (most, 50)), sep="\n")
         print(f"{name}, coverage with 5 seeds: {coverage(draw, 5)}", flush=True)
-    for solved in ((0.7, 0.5), (0.9, 0.7), (1.0, 0.8), (1.0, 0.9)):
+    for solved in ((0.7, 0.5), (0.9, 0.7), (1.0, 0.8), (1.0, 0.9), (1.0, 0.95)):
         scores = two_clusters((STUDIES, 2, 50), np.array(solved)[:, None])
-        verdicts, _ = decided(scores, margin=2 * (solved[0] - solved[1]))
-        print(
-            f"Solving {solved} of seeds, at the margin: {any_of(verdicts, 'alike', 'better'):.1%}"
-        )
+        for most in (20, 50):
+            verdicts, _ = decided(scores[..., :most], margin=2 * (solved[0] - solved[1]))
+            false = any_of(verdicts, "alike", "better")
+            print(f"Solving {solved} of seeds, max_seeds {most}, at the margin: {false:.1%}")
+    steady, erratic = rng.normal(1.6, 0.05, (STUDIES, 50)), two_clusters((STUDIES, 50), 0.8)
+    for first in (5, 20):
+        verdicts, _ = decided(np.stack([steady, erratic], axis=1), 0, first)
+        false = any_of(verdicts, "better", "worse")
+        print(f"Equal means, and one fails one seed in five, from {first} seeds: {false:.1%}")
+    scores = rng.normal(size=(STUDIES, 2, 50))
+    for margin in (0.75, 1, 2):
+        verdicts, seeds = decided(scores, margin)
+        print(f"Equal, margin {margin}: {any_of(verdicts, 'alike'):.1%} alike, {seeds:.1f} seeds")

@@ -19,7 +19,7 @@ GAINS = {0.9: 0, 0.91: 30, 0.92: -2, 0.93: 0}  # By gamma.
 NAMES = ["first", "far ahead", "behind", "twin"]
 STUDY = {
     "variants": {name: {"gamma": gamma} for name, gamma in zip(NAMES, GAINS, strict=True)},
-    "decide": {"margin": 1.4, "max_seeds": 40},
+    "decide": {"margin": 1.4, "max_seeds": 50},
 }
 TWO = FILE + '[variants.b]\nalgo = "ddqn"\n[decide]\n'
 
@@ -45,18 +45,37 @@ def test_the_looks_together_spend_exactly_the_error():
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "seeds", "expected"),
+    ("gap", "seeds", "most", "expected"),
     [
-        (1, 30, 5, "better"),
-        (-30, -1, 5, "worse"),
-        (-1, 30, 50, "undecided"),
-        (-19, 19, 10, "alike"),
-        (1, 19, 10, "alike"),
-        (1, 19, 8, "undecided"),
+        (30, 6, 50, "better"),
+        (-30, 6, 50, "worse"),
+        (0, 30, 50, "alike"),
+        (10, 30, 50, "alike"),
+        (10, 28, 50, "undecided"),
+        (10, 10, 10, "alike"),
     ],
 )
-def test_a_verdict_follows_from_its_interval(low, high, seeds, expected):
-    assert verdict(np.array(low), np.array(high), 20, seeds, 50) == expected
+def test_a_verdict_follows_from_its_interval(gap, seeds, most, expected):
+    scores = np.resize([-1.0, 1.0], seeds)
+    assert verdict(scores + gap, scores, 0.01, 20, most) == expected
+
+
+@pytest.mark.parametrize("failing", [0.2, 0.1])
+def test_a_variant_that_sometimes_fails_is_seldom_alike_to_one_that_never_does(failing):
+    erratic = 1.0 * (np.random.default_rng(0).random((2000, 50)) > failing)
+    counts = looks(5, 50)
+    said = [
+        verdict(erratic[:, :seeds], np.ones((2000, seeds)), level, failing, 50)
+        for seeds, level in zip(counts, levels(counts, 0.05), strict=True)
+    ]
+    assert np.mean((np.array(said) == "alike").any(axis=0)) < 0.05
+
+
+def test_alike_on_few_seeds_says_what_they_could_miss(scripted):
+    study = {"grid": {"gamma": [0.9, 0.93]}, "decide": {"margin": 5, "max_seeds": 6}}
+    result = scripted(study, "a", lambda job: 500.0)
+    assert [(row["seeds"], row["verdict"]) for row in result.decisions] == [(6, "alike")]
+    assert "strikes up to 39% of seeds" in result.findings[1]
 
 
 def test_seeds_go_where_a_question_is_open_whatever_the_workers_and_interruptions(scripted):
@@ -64,7 +83,7 @@ def test_seeds_go_where_a_question_is_open_whatever_the_workers_and_interruption
     assert [row["verdict"] for row in whole.decisions] == ["better", "worse", "alike"]
     taken = [row["seeds"] for row in whole.decisions]
     assert [row["seeds"] for row in whole.summary] == [max(taken), *taken]
-    assert taken[0] < taken[1] < taken[2] < 40
+    assert taken[0] < taken[1] < taken[2] < 50
     ahead = whole.decisions[0]
     assert ahead["difference_low"] < 30 < ahead["difference_high"]
     assert whole.findings[0].startswith("On CartPole-v1, far ahead is better than first in final")

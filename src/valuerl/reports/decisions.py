@@ -14,10 +14,10 @@ from valuerl.figures import Estimate, counted
 from valuerl.reports.manifest import Design, Question
 from valuerl.reports.measures import MEASURES, Measure
 from valuerl.reports.results import Group, Results
-from valuerl.reports.significance import PerStudy, difference, least_p
+from valuerl.reports.significance import LEVEL, Scores, difference, least_p
 
 UNDECIDED = "undecided"
-FEWEST_ALIKE_SEEDS = 10  # Fewer too often miss that a variant sometimes fails.
+FEWEST_ALIKE_SEEDS = 29  # 95% of the time, they show a failure that strikes one seed in ten.
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def decide(question: Question, design: Design, first: Group, second: Group) -> D
         if first.shares_runs_with(second):
             return Decision(question, seeds, Estimate(0.0, 0.0, 0.0), "alike")
         gap, low, high = difference(*sample, level)
-        gain = (low, high) if measure.higher_wins else (-high, -low)
-        said = str(verdict(*gain, question.margin, seeds, design.looks[-1]))
+        ours, theirs = (scores if measure.higher_wins else -scores for scores in sample)
+        said = str(verdict(ours, theirs, level, question.margin, design.looks[-1]))
         bounds = (float(low), float(high)) if np.isfinite(low) else ()
         decision = Decision(question, seeds, Estimate(float(gap), *bounds), said)
         if said != UNDECIDED:
@@ -71,10 +71,35 @@ def too_few_seeds(design: Design) -> Iterator[str]:
         )
 
 
+def hasty_alikes(design: Design, found: list[Decision]) -> Iterator[str]:
+    """A warning, if the study's last look came before the seeds that `alike` should have."""
+    most = design.looks[-1]
+    if most < FEWEST_ALIKE_SEEDS and any(d.verdict == "alike" and d.question.margin for d in found):
+        yield (
+            f"Alike after {counted(most, 'seed')} doesn't rule out a failure that strikes up to "
+            f"{1 - LEVEL ** (1 / most):.0%} of seeds."
+        )
+
+
 def verdict(
-    low: PerStudy, high: PerStudy, margin: float, seeds: int, most: int
+    first: Scores, second: Scores, level: float, margin: float, most: int
 ) -> Shaped[np.ndarray, "*studies"]:
-    """From the interval of the gain. One within the margin is alike, even if it leaves out 0."""
-    within = (-margin < low) & (high < margin)
-    alike = "alike" if seeds >= min(FEWEST_ALIKE_SEEDS, most) else UNDECIDED
-    return np.select([within, low > 0, high < 0], [alike, "better", "worse"], UNDECIDED)
+    """From the interval of the gain. One within the margin is neither better nor worse.
+
+    Seeds that show fewer failures than is usual also show too little spread. So to be alike, the
+    variants must stay so if either has one more seed, at the lowest or the highest score of both.
+    """
+
+    def within(a: Scores, b: Scores) -> Shaped[np.ndarray, "*studies"]:
+        _, low, high = difference(a, b, level)
+        return (-margin < low) & (high < margin)
+
+    both = np.concatenate([first, second], axis=-1)
+    close = within(first, second)
+    alike = close & (first.shape[-1] >= min(FEWEST_ALIKE_SEEDS, most))
+    for extreme in (both.min(axis=-1, keepdims=True), both.max(axis=-1, keepdims=True)):
+        alike &= within(np.append(first, extreme, axis=-1), second)
+        alike &= within(first, np.append(second, extreme, axis=-1))
+    _, low, high = difference(first, second, level)
+    said = ["alike", UNDECIDED, "better", "worse"]
+    return np.select([alike, close, low > 0, high < 0], said, UNDECIDED)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from valuerl.figures import MISSING, counted, number, with_interval
 from valuerl.reports.analysis import Analysis
-from valuerl.reports.decisions import UNDECIDED, Decision, too_few_seeds
+from valuerl.reports.decisions import UNDECIDED, Decision, hasty_alikes, too_few_seeds
 from valuerl.reports.drawing import Chart, Interval, Panel
 from valuerl.reports.tables import Table
 
@@ -28,6 +28,7 @@ def verdict_findings(analysis: Analysis) -> Iterator[str]:
     noun = "fresh seed" if analysis.results.searches else "seed"
     for decision in sorted(analysis.decisions, key=lambda d: d.verdict == UNDECIDED):
         yield _sentence(decision, noun)
+    yield from hasty_alikes(design, analysis.decisions)
     yield from too_few_seeds(design)
 
 
@@ -57,7 +58,7 @@ def verdict_chart(analysis: Analysis) -> Chart:
         Panel(title, intervals=[*map(_row, own)], reference=0.0, margin=own[0].question.margin)
         for title, own in by_panel.items()
     ]
-    shade = " One that lies within the shade counts as alike." * any(p.margin for p in panels)
+    shade = " To be alike, one must lie within the shade." * any(p.margin for p in panels)
     return Chart("Verdicts", INTERVALS + shade, "Mean of X less mean of Y", "X vs Y", panels)
 
 
