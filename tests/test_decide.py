@@ -113,6 +113,12 @@ def test_a_failed_seed_holds_its_question_up_and_a_changed_plan_is_told(scripted
         )
 
 
+def test_questions_that_are_asked_after_the_scores_are_told(scripted):
+    study = {"grid": {"gamma": [0.9, 0.91]}}
+    scripted(study, "a", score)
+    assert "were changed" in scripted(study | {"decide": {}}, "a", score).findings[0]
+
+
 def test_fewer_steps_are_better_and_the_command_gives_the_verdicts(scripted, cli):
     asked = {"measure": ["steps to solve", "final_return"], "margin": 5, "max_seeds": 8}
     study = {"grid": {"gamma": [0.9, 0.91]}, "decide": asked}

@@ -69,6 +69,7 @@ def test_a_search_finds_what_matters_and_is_the_same_after_kills_with_any_worker
 
     more = scripted(STUDY | {"search": STUDY["search"] | {"trials": 21}}, "cut", score)
     assert trials(more)[:20].equals(table) and scripted.trained[0].seed == 10**9 + 20
+    assert "were changed" in more.findings[0] and cut.findings == whole.findings
 
 
 def test_the_winner_as_toml_and_as_a_command_is_the_run_that_was_scored(scripted):

@@ -54,13 +54,6 @@ class Design(BaseModel):
     levels: list[float]  # Of each look's interval.
     revised: bool = False  # Whether it was changed after some of its seeds had been trained.
 
-    def asks_the_same_as(self, other: "Design") -> bool:
-        return (self.questions, self.seeds, self.looks) == (
-            other.questions,
-            other.seeds,
-            other.looks,
-        )
-
 
 class TrialRun(BaseModel):
     bars: list[float]  # What it must score at each rung to go on.
@@ -116,6 +109,10 @@ class Manifest(BaseModel):
     runs: list[Entry]  # Environments and variants first appear in the order of the study's file.
     design: Design | None = None
     searches: list[Search] = []
+
+    def asks_the_same_as(self, other: "Manifest") -> bool:
+        ours, theirs = (x and (x.questions, x.seeds, x.looks) for x in (self.design, other.design))
+        return ours == theirs
 
     def failures(self) -> list[Entry]:
         """A search expects some trials to fail. They count only if that left it with no winner."""

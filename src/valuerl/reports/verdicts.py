@@ -22,8 +22,8 @@ def verdict_findings(analysis: Analysis) -> Iterator[str]:
         return
     if design.revised:
         yield (
-            "The questions or the most seeds were changed after some of these seeds had been "
-            "trained. If that was prompted by their scores, false verdicts can pass 5%."
+            "The questions, the seeds or the search were changed after some of these seeds had "
+            "been trained. If that was prompted by their scores, false verdicts can pass 5%."
         )
     noun = "fresh seed" if analysis.results.searches else "seed"
     for decision in sorted(analysis.decisions, key=lambda d: d.verdict == UNDECIDED):

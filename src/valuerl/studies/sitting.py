@@ -78,10 +78,14 @@ class Sitting:
         self.agenda.manifest.write(self._folder)
 
     def _mark_a_revision(self, before: Manifest) -> None:
-        """Other questions or looks for seeds that have been seen: the report must say so."""
-        design = self.agenda.manifest.design
-        if design and before.design and any(entry.name in self.reused for entry in before.runs):
-            design.revised = before.design.revised or not design.asks_the_same_as(before.design)
+        """Other questions, looks or winners for seeds that have been seen: the report says so."""
+        now = self.agenda.manifest
+        if now.design and any(entry.name in self.reused for entry in before.runs):
+            searches = {(search.key, search.planned) for search in now.searches}
+            won = {(x.key, x.planned) for x in before.searches if x.winner is not None}
+            was_revised = before.design is not None and before.design.revised
+            is_same = now.asks_the_same_as(before) and won <= searches
+            now.design.revised = was_revised or not is_same
 
     def _reuse(self) -> str | None:
         origins = Counter(self.reused[name] for name in sorted(self.reused)).items()
