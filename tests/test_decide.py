@@ -1,4 +1,5 @@
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -117,6 +118,14 @@ def test_questions_that_are_asked_after_the_scores_are_told(scripted):
     study = {"grid": {"gamma": [0.9, 0.91]}}
     scripted(study, "a", score)
     assert "were changed" in scripted(study | {"decide": {}}, "a", score).findings[0]
+
+
+def test_a_lost_early_seed_costs_only_itself(scripted):
+    study = {"grid": {"gamma": [0.9, 0.93]}, "decide": {"max_seeds": 8}}
+    whole = scripted(study, "a", score)
+    shutil.rmtree(whole.path / "runs" / scripted.trained[0].name)
+    assert scripted(study, "a", score).decisions == whole.decisions
+    assert len(scripted.trained) == 1 and not (whole.path / "earlier").exists()
 
 
 def test_fewer_steps_are_better_and_the_command_gives_the_verdicts(scripted, cli):

@@ -81,6 +81,9 @@ def set_aside_damaged_manifest(folder: Path) -> str | None:
 def make_way(folder: Path, before: Manifest, now: Manifest) -> str | None:
     """Keep the stored study reportable, if the new one drops any of its runs. Returns the news."""
     staying = {entry.folder for entry in _every_entry(now)}
+    if now.design and now.asks_the_same_as(before):  # Its later looks will call for their seeds.
+        cells = {(entry.env, entry.variant): entry.made_from for entry in now.runs}
+        staying |= {x.folder for x in before.runs if cells.get((x.env, x.variant)) == x.made_from}
     dropped = [
         entry
         for entry in _every_entry(before)
