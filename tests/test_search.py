@@ -173,6 +173,8 @@ def test_a_real_trial_stops_at_its_bar():
         (SEARCH + "alpha = [0.1, 0.2]", "No variant uses the searched alpha"),
         (SEARCH + "steps = [1e4, 1e5]", "one budget"),
         (SEARCH + "gamma = [0.9, 1]\ntrials = 1e9", "Bad trials"),
+        (SEARCH + 'gamma = [0.9, 0.99]\nmeasure = "q_bias"', "needs the same gamma"),
+        (SEARCH + 'gamma = [0.9, 0.99]\n[decide]\nmeasure = "q_bias"', "needs the same gamma"),
         ("grid.gamma = [0.9]\n" + SEARCH + "gamma = [0.9, 1]", "both in a grid"),
         ("eval_every = 0\n" + SEARCH + "gamma = [0.9, 1]", "prune = false"),
     ],

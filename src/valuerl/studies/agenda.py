@@ -24,11 +24,14 @@ class Agenda:
         self._cells = {(entry.env, entry.variant): by_folder[entry.folder] for entry in entries}
         self._tunings = tunings_of(study, steps)
         searches = [tuning.record for tuning in self._tunings]
+        sides = {side: [job] for side, job in self._cells.items()}
+        for tuning in self._tunings:
+            sides |= {(env, tuning.record.tuned): own for env, own in tuning.candidates.items()}
         self.manifest = Manifest(
             name=study.name,
             description=study.description,
             runs=entries,
-            design=design_of(study, self._cells, {x.variant: x.tuned for x in searches}),
+            design=design_of(study, sides, {x.variant: x.tuned for x in searches}),
             searches=searches,
         )
         self._first, self._given = first, set[str]()

@@ -1,6 +1,6 @@
 """From `[decide]` to the questions that a study must settle, each checked before any run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from valuerl.errors import UsageError, unknown
@@ -14,10 +14,11 @@ from valuerl.studies.looks import levels, looks
 from valuerl.studies.tables import Decide
 
 Side = tuple[str, str]  # An environment and a variant.
+Candidates = Mapping[Side, Sequence[Job]]  # Several for a winner that is yet to be found.
 Pair = tuple[str, str]  # A variant, and the one that it is set against.
 
 
-def design_of(study: Study, jobs: Mapping[Side, Job], tuned: Mapping[str, str]) -> Design | None:
+def design_of(study: Study, jobs: Candidates, tuned: Mapping[str, str]) -> Design | None:
     """`tuned` names the winner of each search, which is set against the variant it came from."""
     if study.decide:
         asked, counts = study.decide, looks(len(study.seeds), study.decide.max_seeds)
@@ -25,13 +26,11 @@ def design_of(study: Study, jobs: Mapping[Side, Job], tuned: Mapping[str, str]) 
         asked, counts = Decide(measure=[study.search.measure]), [len(study.seeds)]
     else:
         return None
-    winners = {(env, tuned[name]): job for (env, name), job in jobs.items() if name in tuned}
-    jobs = {**jobs, **winners}
     if asked.pairs:
         sides = [both for pair in asked.pairs for both in _named_pair(pair, jobs)]
     else:
         contenders = [
-            (env, tuned.get(name, name)) for env, name in jobs if (env, name) not in winners
+            (env, tuned.get(name, name)) for env, name in jobs if name not in tuned.values()
         ]
         sides = [((env, tuned[name]), (env, name)) for env, name in jobs if name in tuned]
         sides += _against_the_first(contenders)
@@ -58,10 +57,10 @@ def design_of(study: Study, jobs: Mapping[Side, Job], tuned: Mapping[str, str]) 
     )
 
 
-def check_applies(measure: Measure, jobs: Mapping[Side, Job]) -> None:
+def check_applies(measure: Measure, jobs: Candidates) -> None:
     groups = [
-        Group(*side, [SeedRun(job.entry(side[1]), "not started", record=job.record)])
-        for side, job in jobs.items()
+        Group(*side, [SeedRun(job.entry(side[1]), "not started", record=job.record) for job in own])
+        for side, own in jobs.items()
     ]
     if not measure.applies(groups[0], groups[-1]):
         names = " and ".join(repr(group.variant) for group in groups)
@@ -76,7 +75,7 @@ def _against_the_first(sides: list[Side]) -> list[tuple[Side, Side]]:
     return [((env, name), (env, first[env])) for env, name in sides if name != first[env]]
 
 
-def _named_pair(pair: Pair, jobs: Mapping[Side, Job]) -> Iterator[tuple[Side, Side]]:
+def _named_pair(pair: Pair, jobs: Candidates) -> Iterator[tuple[Side, Side]]:
     """On each environment that both have, or else across the one that each has."""
     ours, theirs = envs = [[env for env, variant in jobs if variant == name] for name in pair]
     for name, own in zip(pair, envs, strict=True):

@@ -40,9 +40,10 @@ class Tuning:
                 self.ignored = {name: ignored[name] for name in self.ignored if name in ignored}
                 probes.append(job)
         self.ranges = {name: x for name, x in table.ranges.items() if name not in self.ignored}
-        for job in probes if self.ranges else ():
-            check_applies(self._measure, {(job.env, variant): job})
-            if table.prune and not job.record.settings.eval_every:
+        self.candidates = {x.env: [job for job in probes if job.env == x.env] for x in cells}
+        for env, own in self.candidates.items() if self.ranges else ():
+            check_applies(self._measure, {(env, variant): own})
+            if table.prune and not all(job.record.settings.eval_every for job in own):
                 raise UsageError("Pruning needs evaluations. Set eval_every, or prune = false.")
         used = [job.record.settings.in_use() for job in probes]
         whole = [name for name in self.ranges if any(type(x.get(name)) is int for x in used)]
