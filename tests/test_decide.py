@@ -170,6 +170,7 @@ def test_pairs_may_cross_environments_and_margins_go_by_measure_and_environment(
         (TWO + 'measure = "final_retrun"', "Did you mean 'final_return'"),
         (TWO + 'measure = "final_clipped_return"', "it needs clip_rewards"),
         (TWO + 'measure = "return_lost_to_state_noise"', "two levels of state_noise"),
+        (TWO + "seeds = 10", "seeds belongs at the top"),
         (TWO + "margin = -1", "Bad margin"),
         (TWO + "margin = {q_bias = 1}", "Unknown measure or environment in margin: 'q_bias'"),
         (TWO + 'pairs = ["b", "c"]', "Unknown variant in pairs: 'c'"),

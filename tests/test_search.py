@@ -175,6 +175,8 @@ def test_a_real_trial_stops_at_its_bar():
         (SEARCH + "gamma = [0.9, 1]\ntrials = 1e9", "Bad trials"),
         (SEARCH + 'gamma = [0.9, 0.99]\nmeasure = "q_bias"', "needs the same gamma"),
         (SEARCH + 'gamma = [0.9, 0.99]\n[decide]\nmeasure = "q_bias"', "needs the same gamma"),
+        (SEARCH + "hidden = [64, 64]", "one choice twice"),
+        (SEARCH + "dueling = {between = [0, 1]}", "takes the choices"),
         ("grid.gamma = [0.9]\n" + SEARCH + "gamma = [0.9, 1]", "both in a grid"),
         ("eval_every = 0\n" + SEARCH + "gamma = [0.9, 1]", "prune = false"),
     ],

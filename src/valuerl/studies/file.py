@@ -100,7 +100,7 @@ def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study
     tables = {name: _split(_Table, table) for name, table in top.variants.items()}
     tables = tables or {str(shared.get("algo", "auto")) if not top.grid else "": (_Table(), {})}
     searched = None if top.search is None else _underscored(top.search)
-    _check_names(shared, tables, searched or {})
+    _check_names(shared, tables, searched or {}, top.decide or {})
     decide = None if top.decide is None else validate(Decide, _underscored(top.decide))
     search = None if searched is None else read_search(searched)
 
@@ -148,9 +148,10 @@ def _check_names(
     shared: dict[str, Any],
     tables: dict[str, tuple[_Table, dict[str, Any]]],
     searched: dict[str, Any],
+    asked: dict[str, Any],
 ) -> None:
     """Catch a misspelt table or key before its absence gives a stranger error."""
-    for settings in (shared, searched, *(own for _, own in tables.values())):
+    for settings in (shared, searched, asked, *(own for _, own in tables.values())):
         if misplaced := settings.keys() & _Top.model_fields.keys():
             raise UsageError(f"{min(misplaced)} belongs at the top of the file, above any [table].")
     known = Settings.model_fields | built_in_fields()

@@ -46,6 +46,9 @@ class Tuning:
             if table.prune and not all(job.record.settings.eval_every for job in own):
                 raise UsageError("Pruning needs evaluations. Set eval_every, or prune = false.")
         used = [job.record.settings.in_use() for job in probes]
+        for name, given in self.ranges.items():
+            if isinstance(given, Span) and any(type(x.get(name)) is bool for x in used):
+                raise UsageError(f"In [search], {name} takes the choices [true, false].")
         whole = [name for name in self.ranges if any(type(x.get(name)) is int for x in used)]
         self._space = Space(self.ranges, whole)
         self._running: dict[tuple[int, str], Job] = {}

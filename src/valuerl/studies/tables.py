@@ -10,6 +10,7 @@ from valuerl.settings.schema import Real, Share, Size, Whole, validate
 
 MOST_CHOICES = 50
 MOST_TRIALS = 1_000
+_FIXED = "A fixed setting belongs above any [table]."
 _NOT_SEARCHED = {
     "steps": "trials are compared at one budget",
     "steps_cap": "trials are compared at one budget",
@@ -82,11 +83,13 @@ def _range(name: str, given: Any) -> Range:
     if isinstance(given, list | tuple):
         if not 2 <= len(given) <= MOST_CHOICES:
             raise UsageError(f"In [search], {name} needs from 2 to {MOST_CHOICES} choices.")
+        if any(choice in given[:place] for place, choice in enumerate(given)):
+            raise UsageError(f"In [search], {name} has one choice twice. {_FIXED}")
         return list(given)
     if not isinstance(given, Mapping) or len(given) != 1:
         raise UsageError(
             f"In [search], {name} takes a list of choices, {{between = [low, high]}} or "
-            f"{{log = [low, high]}}, and not {given!r}. A fixed setting belongs above any [table]."
+            f"{{log = [low, high]}}, and not {given!r}. {_FIXED}"
         )
     ((scale, bounds),) = given.items()
     if scale not in ("between", "log"):
