@@ -120,7 +120,7 @@ def test_scaler_matches_the_statistics_of_all_it_has_seen():
     assert scaled.std(0) == approx([1, 1, 0], abs=3e-3)  # The first batch is trimmed closely.
 
 
-@pytest.mark.parametrize(("size", "stride"), [(8, 4), (3, 1)])
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (3, 1), (3, 3)])
 def test_cpu_convolution_has_the_true_gradient(size, stride):
     rng = np.random.default_rng(0)
     x, kernel = (rng.normal(size=s).astype("f4") for s in [(2, 17, 22, 3), (size, size, 3, 5)])

@@ -11,6 +11,7 @@ from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Ring
 from valuerl.replay.samplers import Prioritized, Recent, Uniform
 from valuerl.replay.sources import Rollout
+from valuerl.replay.windows import Window
 from valuerl.spaces.actions import DiscreteActions
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import Leaf
@@ -185,3 +186,13 @@ def test_a_rollout_passes_over_each_new_step_once_in_each_epoch():
     epochs = np.ravel(window.reward)[places].tolist()
     assert [sorted(epoch) for epoch in epochs] == [[9, 10, 11, 12, 14, 15, 16]] * 3
     assert epochs[0] != epochs[1]
+
+
+def test_a_window_that_is_read_in_parts_keeps_its_order():
+    ring = ring_of(1, 400, 2)
+    replay = add(ring, ring.empty(), rows_of(ring, np.zeros((200, 2))))
+    window = Window.of(
+        ring, replay, np.arange(2, 209), 2
+    )  # 621 states: two parts, with one to spare.
+    numbers = window.at_states(lambda observation, mask, action: observation[0][:, 0, 0, 0])
+    assert np.array_equal(numbers, 1 + window.slots)

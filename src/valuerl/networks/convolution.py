@@ -21,11 +21,7 @@ Maps = Float[Array, "batch rows columns filters"]
 
 # Each layer's kernel size, stride and filters.
 NATURE = ((8, 4, 32), (4, 2, 64), (3, 1, 64))
-SLIM = (
-    (6, 3, 16),
-    (3, 2, 32),
-    (3, 1, 32),
-)  # On a shrunk image, an eleventh of the Nature CNN's arithmetic.
+SLIM = ((3, 3, 16), (4, 2, 32), (3, 1, 32))  # For a shrunk image.
 MINATAR = ((3, 1, 16),)
 SMALLEST_FOR_NATURE = 36
 MOST_FOR_PATCHES = 100_000  # Inputs. Up to here, patches beat XLA's convolution on a CPU.
@@ -39,8 +35,9 @@ class Convolution:
     norm: Any = None
 
     def __call__(self, x: Images) -> Maps:
-        small = isinstance(x.size, int) and x.size <= MOST_FOR_PATCHES  # An export's is symbolic.
-        on_cpu: Any = _convolve_by_patches if small else _convolve_on_cpu
+        is_known = isinstance(x.size, int)  # An export's size is symbolic.
+        is_cheap = is_known and (x.size <= MOST_FOR_PATCHES or len(self.kernel) == self.stride)
+        on_cpu: Any = _convolve_by_patches if is_cheap else _convolve_on_cpu
         convolve = _convolve_natively if has_accelerator() else on_cpu
         maps = convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
         if self.norm is None:
@@ -76,18 +73,26 @@ def _convolve_natively(x: Images, kernel: Kernel, stride: int) -> Maps:
 
 def _convolve_by_patches(x: Images, kernel: Kernel, stride: int) -> Maps:
     """Each patch of the images is a row of one matrix, which all networks that see them share."""
-    (batch, height, width, channels), size = x.shape, len(kernel)
+    patches = _patches(in_memory(x), len(kernel), stride)
+    weight = kernel.reshape(-1, kernel.shape[-1])
+    return product(patches.reshape(-1, len(weight)), weight).reshape(*patches.shape[:3], -1)
+
+
+def _patches(x: Images, size: int, stride: int) -> Float[Array, "batch rows columns size line"]:
+    batch, height, width, channels = x.shape
     rows, columns = (np.arange(0, n - size + 1, stride) for n in (height, width))
+    if size == stride:
+        tiled = x[:, : len(rows) * size, : len(columns) * size]
+        return in_memory(tiled.reshape(batch, len(rows), size, len(columns), -1).swapaxes(2, 3))
     corners = np.stack(np.meshgrid(np.arange(batch), rows, columns * channels, indexing="ij"), -1)
     patches = lax.gather(
-        in_memory(x).reshape(batch, height, width * channels),
+        x.reshape(batch, height, width * channels),
         corners.reshape(-1, 3).astype(np.int32),
         lax.GatherDimensionNumbers((1, 2), (0,), (0, 1, 2)),
         (1, size, size * channels),
         mode="promise_in_bounds",
     )
-    maps = product(patches.reshape(len(patches), -1), kernel.reshape(-1, kernel.shape[-1]))
-    return maps.reshape(batch, len(rows), len(columns), -1)
+    return patches.reshape(batch, len(rows), len(columns), size, -1)
 
 
 # XLA's own gradient of a convolution is 15 times slower in a loop body than outside one.
@@ -96,12 +101,9 @@ def _convolve_on_cpu(x: Array, kernel: Array, stride: int) -> Array:
     return _convolve_natively(x, kernel, stride)
 
 
-def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
-    return _convolve_natively(x, kernel, stride), (x, kernel)
+def _forward(x: Array, kernel: Array, stride: int) -> tuple[Array, Any]:
+    """The gradient needs the patches anyway."""
+    return jax.vjp(partial(_convolve_by_patches, stride=stride), x, kernel)
 
 
-def _backward(stride: int, inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    return jax.vjp(partial(_convolve_by_patches, stride=stride), *inputs)[1](gradient)
-
-
-_convolve_on_cpu.defvjp(_forward, _backward)
+_convolve_on_cpu.defvjp(_forward, lambda _, backward, gradient: backward(gradient))

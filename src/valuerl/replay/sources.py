@@ -9,6 +9,7 @@ from valuerl.arrays import Array
 from valuerl.replay.ring import Replay, Ring
 from valuerl.replay.windows import Window
 
+MOST_VALUED = 2**17  # States in one block, whose targets age until it ends.
 Bits = UInt32[Array, "updates batch"]  # What the ring's sampler turns into slots.
 Deal = tuple[Window, Int[Array, "updates batch"]]  # Each update's steps, as places in the window.
 
@@ -17,14 +18,13 @@ Deal = tuple[Window, Int[Array, "updates batch"]]  # Each update's steps, as pla
 class Replayed:
     ring: Ring
     window_length: int
-    most_valued: int  # States in one pass.
 
     def bits(self, rng: np.random.Generator, shape: tuple[int, int], new_steps: int) -> Bits:
         return rng.integers(2**32, size=shape, dtype=np.uint32)
 
     def block_size(self, updates: int, batch: int) -> int:
         """How many updates share one pass. The last row is a spare that few rounds need."""
-        return max(1, min(updates - 1, self.most_valued // batch))
+        return max(1, min(updates - 1, MOST_VALUED // batch))
 
     def deal(self, replay: Replay, bits: Bits) -> Deal:
         firsts, _ = replay.sampler.draw(bits.ravel()[: -(-bits.size // self.window_length)], 0.0)

@@ -11,6 +11,11 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.replay.ring import Replay, Ring, Rows
+from valuerl.runtime import has_accelerator
+
+# Numbers in the observations of one call. On a CPU its layers then stay in the cache.
+MOST_ON_CPU, MOST_ON_GPU = 2**16, 2**24
+USUAL_LAYER, FEWEST_STATES = 128, 64
 
 
 class Batch(NamedTuple):
@@ -48,10 +53,18 @@ class Window:
     def at_states(
         self, function: Callable[[Observation, Mask, Array], Any], times: slice = slice(None)
     ) -> Any:
-        """One call of function(observation, mask, action taken), with results as [time, batch]."""
+        """function(observation, mask, action taken) for batches of states, as [time, batch]."""
         slots = self.slots[times]
-        results = function(*decisions_in(self.ring, self.rows, slots.ravel()))
-        return jax.tree.map(lambda x: x.reshape(*slots.shape, *x.shape[1:]), results)
+
+        def of_part(part: Int[Array, " states"]) -> Any:
+            return function(*decisions_in(self.ring, self.rows, part))
+
+        width = max(USUAL_LAYER, sum(leaf.width for leaf in self.ring.spaces.leaves))
+        most = max(FEWEST_STATES, (MOST_ON_GPU if has_accelerator() else MOST_ON_CPU) // width)
+        parts = -(-slots.size // most)
+        results = jax.lax.map(of_part, jnp.resize(slots, (parts, -(-slots.size // parts))))
+        in_a_row = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: slots.size], results)
+        return jax.tree.map(lambda x: x.reshape(*slots.shape, *x.shape[1:]), in_a_row)
 
     def transitions(self, weight: Float[Array, " batch"]) -> Batch:
         """n-step transitions, each cut short at its episode's end or at the newest row."""

@@ -24,7 +24,6 @@ from valuerl.training import schedules
 from valuerl.training.units import having_seen, recentred
 
 LEAST_ERROR = 1e-6  # Keeps every transition's priority above 0.
-MOST_NUMBERS = 2**24  # In one layer of the pass that values a block.
 Sums = Float[Array, " figures"]  # Over the updates: the loss, the mean Q, and the algorithm's own.
 
 
@@ -53,10 +52,9 @@ class Learner:
         # No larger than the budget can fill, though half of the rows could be resets.
         most_rows = 2 * (max(s.steps, s.steps_cap) + (s.round_length + 1) * s.num_envs)
         size = min(s.replay_size, 1 << most_rows.bit_length())  # Like budgets share a compilation.
-        width = max(sum(leaf.width for leaf in spaces.leaves), spaces.actions.size, *s.hidden)
         sampler = Prioritized if s.prioritized else Recent if s.favor_recent else Uniform
         ring = Ring(spaces, size, s.num_envs, s.gamma, sampler)
-        return Replayed(ring, s.n_step, MOST_NUMBERS // width)
+        return Replayed(ring, s.n_step)
 
     @property
     def ring(self) -> Ring:
