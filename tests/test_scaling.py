@@ -8,7 +8,14 @@ from pytest import approx
 from valuerl.agents.models import Valuation
 from valuerl.agents.traces import Appraisal, traced_targets
 from valuerl.networks.inputs import encode, updated_scaler
-from valuerl.networks.scaling import DampedScaler, Horizon, ImageScaler, RewardUnits, Scaler
+from valuerl.networks.scaling import (
+    DampedScaler,
+    Horizon,
+    ImageScaler,
+    PixelScaler,
+    RewardUnits,
+    Scaler,
+)
 from valuerl.networks.shrinking import shrunk, shrunk_leaf
 from valuerl.replay.windows import Window
 from valuerl.spaces.observations import Leaf
@@ -108,7 +115,7 @@ def test_damping_spares_smooth_features_and_turns_spikes_down():
     scaler, leaf = DampedScaler.create(3), Leaf((), "vector", (3,), "float32")
     for part in np.split(rows, 10):
         scaler = updated_scaler(leaf, scaler, part)
-    assert np.ravel(scaler.volume) == approx([1, 0.49, 0.05], abs=0.03)
+    assert np.ravel(scaler.volume) == approx([1, 0.34, 0.05], abs=0.03)
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((2, 80, 81), (0,)), ((80, 81, 2), (2,))])
@@ -118,3 +125,10 @@ def test_the_slim_encoder_reads_the_mean_of_each_square(shape, axes):
     (seen,) = encode((shrunk_leaf(leaf),), (None,), (shrunk(leaf, images),)).images
     whole = np.moveaxis(images, axes[0] + 1, -1)[:, :, :80] / 255
     assert seen == approx(whole.reshape(3, 40, 2, 40, 2, 2).mean((2, 4)), abs=1e-6)
+
+
+def test_a_rare_dim_pixel_outshines_a_bright_one_that_blinks():
+    images = np.zeros((1000, 1, 3, 1), np.float32)
+    images[0, 0, 0], images[::2, 0, 1], images[:, 0, 2] = 0.3, 1, 0.5
+    ball, score, wall = np.ravel(PixelScaler.create(1, 3, 1).updated(images)(images[:1]))
+    assert (ball, score, wall) == approx((0.3 / (0.0095 + 0.015), 0.5 / 0.515, 0), rel=0.01)

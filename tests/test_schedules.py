@@ -1,8 +1,13 @@
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
-from probes import TINY, Counter, log, one_round, train, trainee_for
+from probes import TINY, Counter, Table, log, one_round, outcome, train, trainee_for
 from pytest import approx
 
+import valuerl
+from valuerl.agents.models import Exploration
 from valuerl.runs.plan import plan_new
 from valuerl.settings.recipes import scaled
 from valuerl.training import schedules
@@ -93,3 +98,43 @@ def test_another_budget_scales_the_schedules():
         "eval_every": 2_000,
         "log_every": 500,
     }
+
+
+def test_a_short_start_spares_some_environments_and_fades():
+    s, lengths = settings(short_start=0.1, num_envs=16), np.array([900, 900, 49, *[200] * 13])
+    assert schedules.overdue(s, 0, lengths).tolist() == list(range(3, 16))
+    assert not schedules.overdue(s, 33_000, lengths).size
+    assert not schedules.overdue(settings(short_start=0.1, num_envs=1), 0, lengths[:1]).size
+
+
+def test_cut_episodes_stay_out_of_the_log_and_resume_bit_for_bit():
+    env, given = partial(Table, [[(1, 0)] * 2], limit=120), {"short_start": 0.1, "steps": 600}
+    whole = train(env, **given)
+    assert [(row["return"], row["length"]) for row in log(whole, "episodes")] == [("120", "120")]
+
+    def failing(evaluation):
+        assert evaluation.step > 400
+
+    with pytest.raises(AssertionError):
+        train(env, **given, out="cut", callback=failing)
+    assert outcome(valuerl.resume("cut", env=env, progress=False)) == outcome(whole)
+
+
+def test_auto_has_a_target_network_once_no_trace_holds_its_targets_still():
+    assert settings(algo="auto").tau == 1
+    for given in ({"trace": 0}, {"prioritized": True}, {"trace": 0, "n_step": 3}):
+        s = settings(algo="auto", **given)
+        assert (s.tau, s.n_step) == (0.02, given.get("n_step", 1))
+    assert settings(algo="auto", trace=0, target_period=9).tau is None
+
+
+@pytest.mark.parametrize(("deviation", "expected"), [(0, [0, 0, 0]), (10, [0, 0.365, 0.582])])
+def test_near_ties_are_tried_where_the_rewards_vary(deviation, expected):
+    """A gap of 1 at temperatures 0, 0.5 and 1 leaves these entropies."""
+    dqn = algorithm(tie_temperature=0.1, hidden=())
+    model = dqn.create_model(np.random.default_rng(0))
+    model.critics[0].output.weight[:], model.critics[0].output.bias[:] = 0, [0, 1]
+    model = replace(model, units=replace(model.units, deviation=np.float32(deviation)))
+    zeros = np.zeros((3, 1), np.float32)
+    acted = dqn.act(model, (zeros.repeat(2, 1),), None, Exploration(zeros, None, zeros))
+    assert acted.entropy == approx(expected, abs=1e-3)

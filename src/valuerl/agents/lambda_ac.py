@@ -40,7 +40,7 @@ from valuerl.settings.recipes import OfBudget, Recipe
 from valuerl.settings.schema import Positive, Real, Weight, setting
 
 ALPHA_RATE = 2e-3  # The most that one of the actor's updates changes log α.
-RECENCY = 30  # The policy averages about the last 1/this of the actor's updates.
+RECENCY = 10  # The policy averages about the last 1/this of the actor's updates.
 
 
 @pytree
@@ -81,7 +81,7 @@ class AveragedActorCritic(GaussianActorCritic):
 
 class LambdaActorCritic(DelayedActorCritic):
     target_entropy: Real = setting(0.0, "What α aims at. Default: −1 for each dimension.")
-    actor_rate: Positive = setting(0.5, "The actor's learning rate, as a share of the critics'.")
+    actor_rate: Positive = setting(0.25, "The actor's learning rate, as a share of the critics'.")
     exploration_noise: Weight = setting(
         0.3,
         "More noise on the last environment's actions. The others get less, and the first none.",
@@ -101,12 +101,13 @@ class LambdaActorCritic(DelayedActorCritic):
         "normalize": True,
         "damp_spikes": True,
         "center_rewards": True,
-        "trace": 0.5,
+        "trace": 0.7,
         "n_step": 8,
         "tau": 0.04,
         "favor_recent": True,
         "box": {
             "num_envs": 16,
+            "short_start": 0.1,
             "batch_size": 256,
             "steps_per_update": None,
             "warmup_steps": OfBudget(0.1, least=1_000, most=5_000),

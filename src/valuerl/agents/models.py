@@ -132,7 +132,8 @@ class Model:
         return cls(
             architecture=a,
             scalers=tuple(
-                create_scaler(x, a.normalize, a.normalize_images, a.damp_spikes) for x in a.leaves
+                create_scaler(x, a.normalize, a.normalize_images, a.damp_spikes, a.slim_images)
+                for x in a.leaves
             ),
             units=RewardUnits.create() if a.scale_rewards else None,
             **usual | cls.create_networks(a, a.networks(rng, encoder), rng),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from jaxtyping import Float
 
 from valuerl.agents.algorithm import Algorithm, Condition, Steps
 from valuerl.agents.models import (
@@ -23,7 +24,9 @@ from valuerl.networks.inputs import Inputs
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
 from valuerl.settings.recipes import OfBudget, Recipe
-from valuerl.settings.schema import Count, Positive, Share, setting
+from valuerl.settings.schema import Count, Positive, Share, Weight, setting
+
+COLDEST = 1e-6  # A temperature that is as good as greedy, in typical rewards.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,9 @@ class QModel(DiscreteModel):
 class QLearning(Algorithm):
     behavior: Literal["epsilon-greedy", "boltzmann"] = setting("epsilon-greedy", "How it explores.")
     epsilon_final: Share = setting(0.0, "ε falls linearly from 1 to this.")
+    tie_temperature: Weight = setting(
+        0.0, "Lets ε-greedy try actions that nearly tie with the best. In deviations of the reward."
+    )
     temperature_start: Positive = setting(
         1.0, "The first Boltzmann temperature. Default: the final one."
     )
@@ -94,7 +100,8 @@ class QLearning(Algorithm):
         yield from super().conditions()
         greedy = self.behavior == "epsilon-greedy"
         cooling = self.temperature_start != self.temperature_final
-        yield "epsilon_final", greedy, "with behavior epsilon-greedy"
+        yield "epsilon_final tie_temperature", greedy, "with behavior epsilon-greedy"
+        yield "tie_temperature", self.settings.scale_rewards, "with scale_rewards"
         yield "temperature_start temperature_final", not greedy, "with behavior boltzmann"
         yield "exploration_steps", greedy or cooling, "when ε or the temperature changes"
 
@@ -110,5 +117,12 @@ class QLearning(Algorithm):
 
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
         if self.behavior == "epsilon-greedy":
-            how = how._replace(temperature=None)
+            how = how._replace(temperature=self._among_ties(model, len(how.noise)))
         return model.explore(model.preferences(model.inputs(observation)), mask, how)
+
+    def _among_ties(self, model: Any, envs: int) -> Float[Array, "envs 1"] | None:
+        """Noisy rewards need many tries of the contenders, and ε spends its tries on all alike."""
+        if not self.tie_temperature:
+            return None
+        shares = np.linspace(0, 1, envs, dtype=np.float32)[:, None]
+        return shares * self.tie_temperature * model.units.deviation + COLDEST * model.scale

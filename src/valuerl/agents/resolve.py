@@ -102,12 +102,12 @@ def resolve(
     values = bound(chosen).implied(chosen.keys()) | chosen
     values |= _fitted(bound(values).settings, explicit, task)
     unused = _unused(bound(values), task)
-    if "n_step" not in explicit:
-        # Without a trace nothing corrects a sum of rewards, so a trace's long window must go.
-        traced = values.get("trace") and "trace" not in unused
-        usual = chosen_with({})
-        plain = 1 if "trace" in usual else usual.get("n_step", 1)
-        values["n_step"] = _window_length(bound(values).settings, chosen, task) if traced else plain
+    if values.get("trace") and "trace" not in unused:
+        values |= _without(
+            {"n_step": _window_length(bound(values).settings, chosen, task)}, explicit
+        )
+    else:
+        values = _untraced(values, chosen_with({}), explicit)
     # What one setting's absence leaves without effect goes too.
     while not (more := _unused(bound(_without(values, unused)), task)).keys() <= unused.keys():
         unused = more | unused
@@ -189,6 +189,13 @@ def _window_length(s: Resolved, chosen: Recipe, task: Task) -> int:
     return max(1, min(room, ({"n_step": 16} | recipes.AUTO[task.kind] | chosen)["n_step"]))
 
 
+def _untraced(values: Recipe, usual: Recipe, explicit: Recipe) -> Recipe:
+    """Nothing then corrects a long sum of rewards, and no block holds the targets still."""
+    targets = {name: usual[name] for name in ("tau", "target_period") if name in usual}
+    n_step = 1 if "trace" in usual and "n_step" not in explicit else usual.get("n_step", 1)
+    return _without(values, ("tau", "target_period")) | targets | {"n_step": n_step}
+
+
 def _unused(algorithm: Algorithm, task: Task) -> dict[str, str]:
     """The settings that have no effect, each with the case in which it has one."""
     conditions = [*algorithm.conditions(), *_shared_conditions(algorithm, task)][::-1]
@@ -216,7 +223,7 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     yield "normalize_images layer_norm_images slim_images", not s.network, "without your network"
     yield "sticky_actions", "sticky_actions" in task.defaults, "to Atari and MinAtar games"
     yield "eval_epsilon", task.spaces.actions.kind == "discrete", "to discrete actions"
-    yield "env_workers", task.takes_workers, "to environments that step in Python"
+    yield "env_workers short_start", task.takes_workers, "to environments that step in Python"
 
 
 def _check_actions(kind: type[Algorithm], algo: str, spaces: Spaces) -> None:

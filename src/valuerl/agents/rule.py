@@ -173,6 +173,8 @@ class Rule(QLearning):
 
     def returns(self, state: State, window: Window, now: Now) -> Valuation:
         model = state.model
+        # At tau 1 they are equal, and the compiler then makes one pass of the two.
+        targets = model.critics if self.settings.tau == 1 else state.targets
 
         def of_one(said: Said, action: Array) -> tuple[Array, Array, Array]:
             q = self._values(0, said)
@@ -180,7 +182,7 @@ class Rule(QLearning):
             return self._scalar("value", q), chosen, of_action(q.target, action)
 
         def appraise(observation: Observation, mask: Mask, action: Array) -> Appraisal:
-            said, _, estimate = self._ask(model, model.critics, state.targets, observation, mask)
+            said, _, estimate = self._ask(model, model.critics, targets, observation, mask)
             value, chosen, taken = jax.vmap(of_one)(said, action)
             return Appraisal(estimate._replace(centred=value), chosen, taken)
 

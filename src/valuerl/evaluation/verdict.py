@@ -15,6 +15,7 @@ Returns = Sequence[float]
 NOTABLE = 0.1  # The least change worth a word, as a share of the gain over the random policy.
 SECOND_LOOK = 0.1  # Of the run's steps, to spend where a few episodes can't tell.
 MOST_EPISODES = 10_000
+CONFIRMING = 1.7  # Standard errors: 95% on one side.
 
 
 class Verdict(NamedTuple):
@@ -48,11 +49,11 @@ def wins_play_off(
 
 
 def confirms(evaluator: Evaluator, policy: Policy, score: float, episodes: int, seed: int) -> bool:
-    """Whether new episodes reach the score by a standard error. Some evaluation will by luck."""
+    """Whether new episodes clearly reach the score. Some evaluation will by luck."""
     returns = [
         played.score for played in evaluator.play(policy, episodes, seed, Stream.CONFIRMATION)
     ]
-    return float(np.mean(returns)) - standard_error(returns) >= score
+    return float(np.mean(returns)) - CONFIRMING * standard_error(returns) >= score
 
 
 def judge_run(

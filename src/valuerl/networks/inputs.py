@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.arrays import Array, Observation
-from valuerl.networks.scaling import DampedScaler, ImageScaler, Scaler
+from valuerl.networks.scaling import DampedScaler, ImageScaler, PixelScaler, Scaler
 from valuerl.spaces.observations import Leaf
 
 
@@ -36,11 +36,14 @@ def _as_image(leaf: Leaf, batch: Array) -> Float[Array, "batch height width chan
     return image.astype(np.float32) / leaf.scale
 
 
-def create_scaler(leaf: Leaf, vectors: bool, images: bool, damped: bool = False) -> Any:
+def create_scaler(
+    leaf: Leaf, vectors: bool, images: bool, damped: bool = False, by_pixel: bool = False
+) -> Any:
     if leaf.kind == "image" and images:
         height, width, channels = leaf.image_shape
+        kind = PixelScaler if by_pixel else ImageScaler
         # The frames of a stack share their statistics.
-        return ImageScaler.create(height, width, 1 if leaf.stacked else channels)
+        return kind.create(height, width, 1 if leaf.stacked else channels)
     return (
         (DampedScaler if damped else Scaler).create(leaf.width)
         if leaf.kind == "vector" and vectors

@@ -15,6 +15,7 @@ SHARPEST = 10.0  # Readings in the tail that differ by a tenth of their size sta
 COMMON = 0.1  # A feature that leaves its usual value less often than this has no bulk.
 QUIETEST = 0.05
 DIMMEST = 1 / 8  # The least deviation that a channel is divided by, as a share of its peak.
+STILLEST = 0.03  # Added to a pixel's deviation, as a share of its channel's peak.
 
 
 def merged_moments(mean: Array, deviation: Array, x: Array, shares: Array) -> tuple[Array, Array]:
@@ -133,7 +134,7 @@ class DampedScaler(Scaler):
             moments += (seen - moments) * (x.shape[0] * x.shape[1] / new.count)
             mean, square, jumps, moves = moments
             correlation = 1 - jumps / (2 * (square - mean**2) + 1e-12)
-            volume = (jnp.maximum(correlation, 0.7 * moves) ** 2).clip(QUIETEST, 1)[None]
+            volume = (jnp.maximum(correlation, 0.7 * moves) ** 3).clip(QUIETEST, 1)[None]
         return DampedScaler(**vars(new), volume=volume, moments=moments)
 
 
@@ -147,11 +148,11 @@ class ImageScaler:
     peak: Array
     gain: Array
 
-    @staticmethod
-    def create(height: int, width: int, channels: int) -> Any:
+    @classmethod
+    def create(cls, height: int, width: int, channels: int) -> Any:
         pixels = np.zeros((1, height, width, channels), np.float32)
         zeros = np.zeros((1, 1, 1, channels), np.float32)
-        return ImageScaler(np.zeros((), np.float32), pixels, pixels, zeros, zeros + 1)
+        return cls(np.zeros((), np.float32), pixels, pixels, zeros, zeros + 1)
 
     def __call__(self, x: Float[Array, "batch h w channels"]) -> Float[Array, "batch h w channels"]:
         return (x - self.mean) * self.gain
@@ -163,7 +164,15 @@ class ImageScaler:
         peak = jnp.maximum(self.peak, abs(x - mean).max((0, 1, 2), keepdims=True))
         spread = jnp.sqrt((deviation**2).mean((1, 2), keepdims=True))
         gain = _inverse(jnp.maximum(spread, DIMMEST * peak))
-        return ImageScaler(count, mean, deviation, peak, gain)
+        return type(self)(count, mean, deviation, peak, gain)
+
+
+@pytree
+class PixelScaler(ImageScaler):
+    """Divides each pixel by its own deviation, so that a small ball outshines a large score."""
+
+    def __call__(self, x: Float[Array, "batch h w channels"]) -> Float[Array, "batch h w channels"]:
+        return (x - self.mean) * _inverse(self.deviation + STILLEST * self.peak)
 
 
 class Horizon(NamedTuple):

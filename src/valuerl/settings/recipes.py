@@ -129,25 +129,23 @@ _AUTO: Recipe = {
     "learning_rate_decay": 0.02,
 }
 _AUTO_Q: Recipe = _AUTO | {"dueling": True, "advantage_learning": 0.8}
-_AUTO_VECTOR: Recipe = {
-    "num_envs": 4,
-    "layer_norm": True,
-    "learning_rate": 2e-3,
-    "batch_size": 64,
-}
 
 # What `auto` adds.
 AUTO: dict[Kind, Recipe] = {
     "vector": _AUTO_Q
-    | _AUTO_VECTOR
     | {
         "steps": 180_000,
         "gamma": 0.995,
+        "layer_norm": True,
+        "learning_rate": 2e-3,
         "steps_per_update": 8,
-        "replay_size": OfBudget(0.3, least=30_000),
+        "tau": 1.0,
+        "replay_size": OfBudget(1.0, least=200_000, most=1_000_000),
+        "favor_recent": True,
         "advantage_learning": 0.65,
         "epsilon_final": 0.01,
-        "exploration_steps": OfBudget(0.25),
+        "tie_temperature": 0.15,
+        "exploration_steps": OfBudget(0.06),
     },
     "tabular": _AUTO_Q | {"trace": 0.5, "n_step": 8, "trace_tolerance": 1.0},
     "image": _AUTO_Q
@@ -156,11 +154,11 @@ AUTO: dict[Kind, Recipe] = {
         "slim_images": True,
         "hidden": (256,),
         "layer_norm": True,
-        "n_step": 8,
-        "learning_rate": 5e-4,
+        "advantage_learning": 0.5,
+        "learning_rate": 4e-4,
         "learning_rate_decay": 0.1,
-        "round_steps": 128,
-        "target_period": 500,
+        "round_steps": 512,
+        "tau": 1.0,
         "replay_size": OfBudget(0.5, least=100_000, most=1_000_000),
         "exploration_steps": OfBudget(0.15, most=100_000),
         "eval_episodes": 3,
@@ -179,7 +177,7 @@ AUTO: dict[Kind, Recipe] = {
 
 # What `auto` adds when nothing fixes its budget: the first one, and how far it may grow.
 OPEN_ENDED: dict[Kind, Recipe] = {
-    "vector": {"steps": 180_000, "steps_cap": 5_000_000},
+    "vector": {"steps": 180_000, "eval_every": OfBudget(1 / 15), "steps_cap": 5_000_000},
     "tabular": {"steps": 100_000, "steps_cap": 2_000_000},
     "image": {"steps": 200_000, "steps_cap": 5_000_000},
     "grid": {"steps": 500_000, "steps_cap": 5_000_000},

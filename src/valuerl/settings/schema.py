@@ -123,6 +123,9 @@ class Settings(BaseModel):
     overlap: bool = _setting(
         True, "Environment", "Act with weights one round old, so that learning can run meanwhile."
     )
+    short_start: Share = _setting(
+        0.0, "Environment", "Cuts most episodes at this share of their environment's steps so far."
+    )
     clip_rewards: bool = _setting(False, "Environment", "Learn from rewards clipped to [−1, 1].")
     sticky_actions: Share = _setting(0.0, "Environment", "Chance that Atari repeats an action.")
     normalize: bool = _setting(
@@ -194,7 +197,7 @@ class Settings(BaseModel):
     slim_images: bool = _setting(
         False,
         "Network",
-        "Shrink large images to 40 to 79 pixels, for two small convolutions.",
+        "Shrink large images to 40 to 79 pixels, for three small convolutions.",
     )
     layer_norm_images: bool = _setting(
         False, "Network", "LayerNorm over the channels, after each convolution."

@@ -1,6 +1,6 @@
 """The acting half of a round, as both drivers see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -33,6 +33,7 @@ class Request(NamedTuple):
     exploration: Float[Array, "time envs n"]
     key_data: UInt32[Array, "2"]  # For an environment in JAX.
     steps: int  # Before this round.
+    cut: Sequence[int] = ()  # The environments that begin a new episode first.
 
 
 class Collector(Protocol):

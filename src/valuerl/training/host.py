@@ -108,6 +108,8 @@ class _Recorder:
         kept = now._replace(
             observation=tuple(x[:, -1] if leaf.stacked else x for leaf, x in newest)
         )
+        if request.cut:
+            pool.cut(request.cut)  # type: ignore[attr-defined]
         self._copies = list(zip(record.arrays(), kept.arrays(), strict=True))
 
     def step(self, t: int, acted: Float[np.ndarray, "envs n"]) -> None:

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import Now
@@ -11,6 +11,8 @@ from valuerl.equations import linear
 from valuerl.settings.schema import Resolved
 
 LAST_TOLERANCE = 0.02  # As a share of the first, so that a run ends on all but unbiased returns.
+SHORTEST_CUT = 50
+UNCUT = 1 / 8  # Of the environments, so that a late reward is seen from the start.
 
 
 def exploration(
@@ -20,6 +22,15 @@ def exploration(
     epsilon, temperature = algorithm.exploration_at(steps)
     epsilon = np.where(steps < algorithm.settings.warmup_steps, 1, epsilon)
     return np.stack(np.broadcast_arrays(epsilon, temperature), -1).astype(np.float32)
+
+
+def overdue(s: Resolved, steps: int, lengths: Float[np.ndarray, " envs"]) -> Int[np.ndarray, " n"]:
+    """The environments whose episodes `short_start` cuts now.
+
+    A robot on its back would otherwise spend much of a young run there.
+    """
+    longest = max(SHORTEST_CUT, s.short_start * steps / s.num_envs) if s.short_start else np.inf
+    return np.flatnonzero((lengths >= longest) & (np.arange(s.num_envs) >= UNCUT * s.num_envs))
 
 
 def updates_due(s: Resolved, steps: int) -> int:

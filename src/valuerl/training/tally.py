@@ -56,7 +56,7 @@ def tally(trajectory: Trajectory, running: np.ndarray, totals: Totals, steps: in
     record = trajectory.steps
     real = ~record.first
     gains = np.stack([record.reward, record.reward.clip(-1, 1), real, trajectory.greedy & real], -1)
-    running[record.first[0]] = 0  # Also forgets an episode that a resume has cut.
+    running[record.first[0]] = 0  # Also forgets an episode that a resume or short_start has cut.
     sums = running + gains.cumsum(0, dtype=np.float64)
     counted = np.zeros_like(running)
     clock = steps + real.cumsum().reshape(real.shape)

@@ -77,6 +77,10 @@ class Trainee:
         self.settle()
         return self._own(self.trainer.state.replay)
 
+    @property
+    def overdue(self) -> list[int]:
+        return schedules.overdue(self.settings, self.clock.steps, self._running[:, 2]).tolist()
+
     def settle(self) -> None:
         self.trainer.settle()
         if not self.is_whole:
@@ -180,7 +184,8 @@ def collect(trainees: Sequence[Trainee]) -> None:
     requests = {}
     for one in trainees:
         model = one.older_model if one.algorithm.settings.overlap else one.model
-        requests[one.place] = request(one.algorithm, model, one.clock.rounds, one.clock.steps)
+        asked = request(one.algorithm, model, one.clock.rounds, one.clock.steps)
+        requests[one.place] = asked._replace(cut=one.overdue)
         one.knows_episodes = False
     outcomes = trainees[0].trainer.collector.collect(requests)
     for one in trainees:
