@@ -1,10 +1,16 @@
-"""The time to the field's published scores, on one core, beside the fastest peer's."""
+"""The time to the field's published scores, on one core, beside the fastest peer's.
+
+Only the stage `times` reads a clock, so only it needs a quiet machine. A seed repeats, so that
+stage runs the median seed again.
+"""
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,69 +22,167 @@ class Rung(NamedTuple):
     score: float
     algo: str  # The peer's.
     steps: int  # That its published result took.
+    peer_seeds: int = 0  # That the peer really climbs.
+    peer_cap: int = 0  # The steps after which such a seed is given up.
     flags: tuple = ()
     seeds: int = 5
 
 
 RUNGS = {
-    "lander": Rung("LunarLander-v3", 200, "dqn", 100_000),
-    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000),
-    "hopper": Rung("Hopper-v5", 2_800, "sac", 1_000_000),
+    "lander": Rung("LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000),
+    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=200_000),
+    "hopper": Rung("Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000),
     "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000),
     "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000),
     "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000),
     "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000),
-    "pong": Rung("ALE/Pong-v5", 18, "dqn", 1_500_000, ("--sticky-actions", 0), seeds=3),
+    "pong": Rung("ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=3),
 }
-FIRST_SEED = 500
+FIRST_SEED = 600
+STAGES = ("seeds", "peer_seeds", "times", "peer_scores")
 
 
-def climb(rung, seed):
-    """The whole command's time, and its policy's score on fresh episodes."""
-    with tempfile.TemporaryDirectory() as run:
-        words = "--out", run, "--seed", seed, "--stop-score", rung.score, *rung.flags
-        result, seconds = valuerl("train", rung.env, *words)
-    return {"seconds": seconds, "steps": result["steps"], "score": result["final"]["mean_return"]}
+@dataclass(frozen=True)
+class Climb:
+    """One rung's measurements. Each is made once, and kept in `out`."""
+
+    name: str
+    rung: Rung
+    out: Path
+    python: str
+
+    def seeds(self):
+        """A rung is given up if its first two seeds miss."""
+        runs = []
+        for seed in range(FIRST_SEED, FIRST_SEED + self.rung.seeds):
+            runs.append(self._kept(seed, lambda seed=seed: self._train(seed)[0]))
+            if len(runs) == 2 and not any(map(self.reaches, runs)):
+                break
+        return runs
+
+    def peer_seeds(self):
+        rung = self.rung
+        job = {"score": rung.score, "steps": rung.steps, "most_steps": rung.peer_cap}
+        return [
+            self._kept(f"peer-{k}", lambda k=k: self._peer("climb", rung.algo, seed=k, **job))
+            for k in range(rung.peer_seeds)
+        ]
+
+    def times(self):
+        """Our seconds, and the peers' steps a second."""
+        by_steps = sorted(self.seeds(), key=lambda run: (not self.reaches(run), run["steps"]))
+        median = by_steps[len(by_steps) // 2]
+        if not self.reaches(median):
+            return math.inf, {}
+        speeds = {
+            algo: self._kept(f"speed-{algo}", lambda algo=algo: self._peer("published_speed", algo))
+            for algo in (self.rung.algo, "ppo")
+        }
+        return self._kept("seconds", lambda: self._train(median["seed"])[1]), speeds
+
+    def peer_scores(self):
+        """After the steps that they make in our time."""
+        seconds, speeds = self.times()
+
+        def score(algo):
+            return self._peer("score_after", algo, steps=round(seconds * speeds[algo]))
+
+        return [self._kept(f"score-{algo}", lambda algo=algo: score(algo)) for algo in speeds]
+
+    def reaches(self, run):
+        return run["score"] is not None and run["score"] >= self.rung.score
+
+    def ratio(self):
+        """How much sooner, and what kind of figure that is."""
+        (seconds, speeds), runs = self.times(), self.peer_seeds()
+        if not speeds:
+            return 0.0, "missed"
+        steps, kind = self.rung.steps, "estimated"
+        if runs:
+            steps = statistics.median(x["steps"] if self.reaches(x) else math.inf for x in runs)
+            kind = "measured" if steps < math.inf else "at least"
+            steps = min(steps, self.rung.peer_cap)
+        return steps / speeds[self.rung.algo] / seconds, kind
+
+    def row(self):
+        runs, (ratio, kind), (seconds, _) = self.seeds(), self.ratio(), self.times()
+        steps = sorted(round(run["steps"] / 1000) for run in runs)
+        cells = [
+            self.rung.env,
+            f"{self.rung.score:,}",
+            f"{sum(map(self.reaches, runs))} of {len(runs)}",
+            f"{steps[0]:,}k to {steps[-1]:,}k",
+        ]
+        if ratio:
+            cells += f"{seconds:,.1f} s", f"{ratio * seconds:,.0f} s", f"{ratio:.0f}×, {kind}"
+            cells += (f"{score:,.0f}" for score in self.peer_scores())
+        return f"| {' | '.join(cells)} |"
+
+    def _train(self, seed):
+        """The policy's score on fresh episodes, and the whole command's time."""
+        with tempfile.TemporaryDirectory() as run:
+            words = "--out", run, "--seed", seed, "--stop-score", self.rung.score, *self.rung.flags
+            result, seconds = valuerl("train", self.rung.env, *words)
+        score = result["final"]["mean_return"]
+        return {"seed": seed, "steps": result["steps"], "score": score}, seconds
+
+    def _peer(self, measure, algo, **job):
+        """SBX is the faster peer, but has no Atari network."""
+        library = "stable_baselines3" if self.rung.env.startswith("ALE/") else "sbx"
+        job |= {"measure": measure, "library": library, "env": self.rung.env, "algo": algo}
+        return peer(self.python, job)[0]
+
+    def _kept(self, name, measure):
+        if not (file := self.out / f"{self.name}-{name}.json").exists():
+            file.write_text(json.dumps(measure()))
+        return json.loads(file.read_text())
 
 
-def peer_speeds(rung, python):
-    """Steps a second, with the settings of the published result. SBX has no Atari network."""
-    libraries = ["stable_baselines3", *([] if rung.env.startswith("ALE/") else ["sbx"])]
-    job = {"measure": "published_speed", "env": rung.env, "algo": rung.algo}
-    return {library: peer(python, job | {"library": library})[0] for library in libraries}
+def draw(climbs, file):
+    import matplotlib.pyplot as plt
 
-
-def row(rung, runs, speeds):
-    """A seed that misses the score counts as never getting there."""
-    times = [run["seconds"] if run["score"] >= rung.score else float("inf") for run in runs]
-    ours, theirs = statistics.median(times), rung.steps / max(speeds.values())
-    reached = f"{sum(run['score'] >= rung.score for run in runs)} of {len(runs)}"
-    cells = rung.env, f"{rung.score:,}", reached, f"{ours:,.0f} s", f"{theirs:,.0f} s"
-    return f"| {' | '.join(cells)} | {theirs / ours:.0f}× |", theirs / ours
+    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
+    for y, climb in enumerate(climbs):
+        (ratio, kind), (ours, _) = climb.ratio(), climb.times()
+        if not ratio:
+            axes.text(0.02, y, "not reached", transform=axes.get_yaxis_transform(), va="center")
+            continue
+        axes.plot([ours, ours * ratio], [y, y], color="0.8")
+        mine = axes.plot(ours, y, "o", color="C0")
+        theirs = axes.plot(ours * ratio, y, "s", color="C1")
+        axes.text(1.15 * ours * ratio, y, f"{ratio:.0f}×, {kind}", va="center")
+    axes.set_yticks(range(len(climbs)), [f"{x.rung.env}: {x.rung.score:,}" for x in climbs])
+    axes.set(xscale="log", xlim=(3, 40_000), ylim=(len(climbs) - 0.5, -0.5))
+    axes.set_xticks([10, 60, 600, 3600], ["10 s", "1 min", "10 min", "1 hour"])
+    axes.set_xlabel("Time to the score, on one CPU core")
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        [*mine, *theirs], ["valuerl", "The fastest peer"], ncols=2, loc="outside upper center"
+    )
+    figure.savefig(file, dpi=130)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rungs", nargs="*", help=f"of {', '.join(RUNGS)}")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
-    parser.add_argument("--seeds", type=int, help="fewer than each rung's own")
+    parser.add_argument("--stage", choices=STAGES, help="this one alone, and no table")
     parser.add_argument("--out", type=Path, default="ladder", help="keeps each measurement")
     arguments = parser.parse_args()
     arguments.out.mkdir(exist_ok=True)
+    climbs = [Climb(x, RUNGS[x], arguments.out, arguments.peers) for x in arguments.rungs or RUNGS]
+    if arguments.stage:
+        for climb in climbs:
+            print(climb.name, getattr(climb, arguments.stage)(), flush=True)
+        sys.exit()
 
-    def kept(name, measure, *inputs):
-        if not (file := arguments.out / f"{name}.json").exists():
-            file.write_text(json.dumps(measure(*inputs)))
-        return json.loads(file.read_text())
-
-    print("| Task | Score | Seeds that reach it | valuerl | The peer, estimated | Ratio |")
-    print("|---|---|---|---|---|---|")
-    ratios = []
-    for name in arguments.rungs or RUNGS:
-        rung = RUNGS[name]
-        seeds = range(FIRST_SEED, FIRST_SEED + min(rung.seeds, arguments.seeds or rung.seeds))
-        runs = [kept(f"{name}-{seed}", climb, rung, seed) for seed in seeds]
-        text, ratio = row(rung, runs, kept(f"{name}-peers", peer_speeds, rung, arguments.peers))
-        print(text, flush=True)
-        ratios.append(ratio)
-    print(f"Geometric mean: {statistics.geometric_mean(ratios) if all(ratios) else 0:.0f}×")
+    print(
+        "| Task | Score | Reached | Steps | valuerl | The peer | Sooner | Its score then | PPO's |"
+    )
+    print("|---" * 9 + "|")
+    for climb in climbs:
+        print(climb.row(), flush=True)
+    if ratios := [ratio for climb in climbs if (ratio := climb.ratio()[0])]:
+        print(f"Geometric mean of {len(ratios)} rungs: {statistics.geometric_mean(ratios):.0f}×")
+        draw(climbs, arguments.out / "ladder.png")

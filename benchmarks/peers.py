@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
 
-# What the ladder's published results used, as far as it bears on speed. SAC's others are defaults.
+# What the ladder's published results used, where it differs from the peers' defaults.
 PUBLISHED = {
     "LunarLander-v3": {  # RL Baselines3 Zoo
         "learning_rate": 6.3e-4,
@@ -22,18 +22,26 @@ PUBLISHED = {
         "gamma": 0.99,
         "target_update_interval": 250,
         "train_freq": 4,
-        "gradient_steps": -1,
+        "gradient_steps": 4,
         "exploration_fraction": 0.12,
         "exploration_final_eps": 0.1,
         "policy_kwargs": {"net_arch": [256, 256]},
     },
-    "BipedalWalker-v3": {  # RL Baselines3 Zoo
+    "BipedalWalker-v3": {  # RL Baselines3 Zoo, but for gSDE, which SBX lacks
+        "learning_rate": 7.3e-4,
+        "buffer_size": 300_000,
+        "learning_starts": 10_000,
+        "gamma": 0.98,
+        "tau": 0.02,
         "train_freq": 64,
         "gradient_steps": 64,
         "policy_kwargs": {"net_arch": [400, 300]},
     },
-    "ALE/Pong-v5": {"batch_size": 32, "train_freq": 10, "buffer_size": 10_000},  # Tianshou
+    "Hopper-v5": {"learning_starts": 10_000},  # RL Baselines3 Zoo
+    "ALE/Pong-v5": {"batch_size": 32, "train_freq": 10, "buffer_size": 100_000},  # Tianshou
 }
+PPO_ON_ATARI = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1}  # The Zoo's.
+EVAL_EVERY, FINAL_EPISODES, CONFIRMING = 10_000, 20, 1.7  # As in valuerl's rule for stopping.
 
 
 class EnvPool(VecEnv):
@@ -64,13 +72,13 @@ class EnvPool(VecEnv):
     close = set_attr = env_method = env_is_wrapped = get_attr
 
 
-def make_envs(name, size, simulator):
+def make_envs(name, size, simulator=None, **atari):
     if simulator == "envpool":
         return EnvPool(name, size)
     if name.startswith("ALE/"):
         gym.register_envs(import_module("ale_py"))
         # The peer's own preprocessing skips the frames.
-        options = {"frameskip": 1, "render_mode": None}
+        options = {"frameskip": 1, "render_mode": None} | atari
         whole_games = {"terminal_on_life_loss": False}
         games = make_atari_env(name, size, env_kwargs=options, wrapper_kwargs=whole_games)
         return VecFrameStack(games, 4)
@@ -101,28 +109,65 @@ def speed(library, env, n_envs, settings):
     return (model.num_timesteps - first) / (time.perf_counter() - started)
 
 
+def ladder_envs(env, size=1):
+    return make_envs(env, size, repeat_action_probability=0)
+
+
+def published(library, env, algo, **changes):
+    """PPO has its defaults, and on Atari the Zoo's settings."""
+    is_atari, options, size = env.startswith("ALE/"), PUBLISHED.get(env, {}), 1
+    if algo == "ppo":
+        options, size = (PPO_ON_ATARI, 8) if is_atari else ({}, 1)
+    algorithm = getattr(import_module(library), algo.upper())
+    policy = "CnnPolicy" if is_atari else "MlpPolicy"
+    return algorithm(policy, ladder_envs(env, size), **options | changes)
+
+
+def returns(model, env, episodes, seed):
+    envs = ladder_envs(env)
+    envs.seed(seed)
+    played = evaluate_policy(model, envs, episodes, return_episode_rewards=True, warn=False)
+    return np.array(played[0], float)
+
+
 def published_speed(library, env, algo):
-    policy = "CnnPolicy" if env.startswith("ALE/") else "MlpPolicy"
-    options = PUBLISHED.get(env, {}) | {"learning_starts": 0}
-    if options.get("gradient_steps") == -1:  # One for each step. SBX needs the number.
-        options["gradient_steps"] = options["train_freq"]
-    model = getattr(import_module(library), algo.upper())(
-        policy, make_envs(env, 1, None), **options
-    )
+    model = published(library, env, algo, **({} if algo == "ppo" else {"learning_starts": 0}))
     model.learn(128)
     first, started = model.num_timesteps, time.perf_counter()
     model.learn(640, reset_num_timesteps=False)
     return (model.num_timesteps - first) / (time.perf_counter() - started)
 
 
+def score_after(library, env, algo, steps):
+    model = published(library, env, algo, seed=0).learn(steps)
+    return returns(model, env, 2 if env.startswith("ALE/") else 10, 1).mean()
+
+
+def climb(library, env, algo, seed, score, steps, most_steps):
+    """Train on the published schedule of `steps`, until new episodes confirm the score."""
+    model = published(library, env, algo, seed=seed)
+    outcome = {"steps": most_steps, "best": -np.inf, "score": None}
+
+    def goes_on(*_):
+        if model.num_timesteps % EVAL_EVERY:
+            return True
+        seen = returns(model, env, 5, 1_000 + seed).mean()
+        outcome["best"] = max(outcome["best"], seen)
+        print(model.num_timesteps, seen, file=sys.stderr, flush=True)
+        if seen >= score:
+            new = returns(model, env, FINAL_EPISODES, 2_000 + seed)
+            if new.mean() - CONFIRMING * new.std(ddof=1) / len(new) ** 0.5 >= score:
+                final = returns(model, env, FINAL_EPISODES, 3_000 + seed).mean()
+                outcome.update(steps=model.num_timesteps, score=final)
+        return outcome["score"] is None and model.num_timesteps < most_steps
+
+    model.learn(steps, callback=goes_on)
+    return outcome
+
+
 def zoo_dqn(seed):
     """RL Baselines3 Zoo's tuned settings for LunarLander."""
-    model = import_module("stable_baselines3").DQN(
-        "MlpPolicy",
-        make_envs("LunarLander-v3", 1, None),
-        **PUBLISHED["LunarLander-v3"],
-        seed=seed,
-    )
+    model = published("stable_baselines3", "LunarLander-v3", "dqn", seed=seed)
     model.learn(100_000)
     started = time.perf_counter()
     score, _ = evaluate_policy(model, gym.make("LunarLander-v3"), 100, warn=False)
@@ -140,6 +185,8 @@ def predict(hidden):
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    measures = {f.__name__: f for f in (speed, published_speed, zoo_dqn, predict)}
+    measures = {
+        f.__name__: f for f in (speed, published_speed, score_after, climb, zoo_dqn, predict)
+    }
     measure = measures[job.pop("measure")]
     print(json.dumps(measure(**job)))
