@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import stop_gradient
 from jaxtyping import Float
 
 from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
@@ -27,10 +26,10 @@ from valuerl.agents.models import (
     Valuation,
 )
 from valuerl.agents.optimizers import blended
-from valuerl.agents.sac import GaussianActorCritic
+from valuerl.agents.sac import LEAP, GaussianActorCritic
 from valuerl.agents.traces import Appraisal, traced_targets
 from valuerl.arrays import Array, Mask, Observation
-from valuerl.equations import huber, squashed_gaussian
+from valuerl.equations import squashed_gaussian
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.layers import RMSNorm
 from valuerl.networks.network import Network
@@ -86,9 +85,7 @@ class LambdaActorCritic(DelayedActorCritic):
         0.3,
         "More noise on the last environment's actions. The others get less, and the first none.",
     )
-    leap: Weight = setting(
-        0.1, "Draws the actor to random actions that the critics rate above its own."
-    )
+    leap: Weight = setting(0.1, LEAP)
 
     learns: ClassVar = AveragedActorCritic
     value_unit: ClassVar = 10.0
@@ -186,8 +183,8 @@ class LambdaActorCritic(DelayedActorCritic):
         q = model.judged_by(critic, inputs, action).centred
         loss = model.alpha * log_density - q
         if self.leap:
-            gain = stop_gradient(model.judged_by(critic, inputs, jnp.tanh(tried)).centred - q)
-            loss += self.leap * gain.clip(0) * huber(actor.mean(inputs) - tried).mean(-1)
+            advantage = model.judged_by(critic, inputs, jnp.tanh(tried)).centred - q
+            loss += actor.leap_loss(inputs, tried, advantage, self.leap)
         entropy = -(batch.weight * log_density).mean()
         return (batch.weight * loss).mean() / model.scale, entropy
 

@@ -32,6 +32,7 @@ from valuerl.settings.recipes import Recipe
 from valuerl.settings.schema import Weight, setting
 
 LOG_STD_RANGE = (-10.0, 2.0)
+LEAP = "Draws the actor to random actions that the critics rate above its own."
 
 
 @pytree
@@ -58,6 +59,12 @@ class GaussianActorCritic(BoxModel):
         outputs = self.actor(inputs)
         return outputs[:, : outputs.shape[1] // 2]
 
+    def leap_loss(
+        self, inputs: Inputs, tried: Actions, advantage: Float[Array, " batch"], weight: float
+    ) -> Float[Array, " batch"]:
+        """A gradient can't cross a plateau, so the mean is also drawn to any better random try."""
+        return weight * stop_gradient(advantage).clip(0) * huber(self.mean(inputs) - tried).mean(-1)
+
     def best_action(self, observation: Observation, mask: Mask) -> Actions:
         mean = self.mean(self.inputs(observation))
         return mean.__array_namespace__().tanh(mean)
@@ -74,9 +81,7 @@ class GaussianActorCritic(BoxModel):
 
 
 class SAC(SoftActorCritic):
-    leap: Weight = setting(
-        0.0, "Draws the actor to random actions that the critics rate above its own."
-    )
+    leap: Weight = setting(0.0, LEAP)
 
     learns: ClassVar[type[Model]] = GaussianActorCritic
     defaults: ClassVar = {"alpha": "auto", "critics": 2}
@@ -103,10 +108,8 @@ class SAC(SoftActorCritic):
         q = frozen.values(inputs, action).centred
         value = q - frozen.alpha * log_density
         if self.leap:
-            # A gradient can't cross a plateau, so the mean is also drawn to any better random try.
-            advantage = stop_gradient(frozen.values(inputs, jnp.tanh(next_noise)).centred - q)
-            distance = huber(model.mean(inputs) - next_noise).mean(-1)
-            value -= self.leap * advantage.clip(0) * distance
+            advantage = frozen.values(inputs, jnp.tanh(next_noise)).centred - q
+            value -= model.leap_loss(inputs, next_noise, advantage, self.leap)
         critics = self.critic_loss(model, replace(frozen, critics=state.targets), batch, next_noise)
         return self.steered(model, critics, value, -log_density - self.target_entropy)
 
