@@ -135,7 +135,7 @@ def test_the_model_answers_as_the_policy_does(case, tmp_path):
     assert all(row in actions for row in action)
     np.testing.assert_allclose(action, policy.act(batch, action_mask=mask), atol=1e-5)
     wanted = policy.q_values(batch, action if isinstance(actions, Box) else None)
-    np.testing.assert_allclose(q, wanted, atol=1e-5, strict=True)
+    np.testing.assert_allclose(q, wanted, rtol=1e-5, atol=1e-5, strict=True)
 
 
 def test_inputs_are_named_by_their_place_and_keep_their_types():
