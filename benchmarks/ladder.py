@@ -30,7 +30,7 @@ class Rung(NamedTuple):
 
 RUNGS = {
     "lander": Rung("LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000),
-    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=200_000),
+    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=120_000),
     "hopper": Rung("Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000),
     "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000),
     "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000),
@@ -38,7 +38,8 @@ RUNGS = {
     "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000),
     "pong": Rung("ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=3),
 }
-FIRST_SEED = 600
+FIRST_SEED = 700
+MOST_STEPS = 512_000  # A seed is then given up. The cap changes nothing before it.
 STAGES = ("seeds", "peer_seeds", "times", "peer_scores")
 
 
@@ -122,7 +123,7 @@ class Climb:
         """The policy's score on fresh episodes, and the whole command's time."""
         with tempfile.TemporaryDirectory() as run:
             words = "--out", run, "--seed", seed, "--stop-score", self.rung.score, *self.rung.flags
-            result, seconds = valuerl("train", self.rung.env, *words)
+            result, seconds = valuerl("train", self.rung.env, *words, "--steps-cap", MOST_STEPS)
         score = result["final"]["mean_return"]
         return {"seed": seed, "steps": result["steps"], "score": score}, seconds
 

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 # What the ladder's published results used, where it differs from the peers' defaults.
 PUBLISHED = {
@@ -41,6 +41,30 @@ PUBLISHED = {
     "ALE/Pong-v5": {"batch_size": 32, "train_freq": 10, "buffer_size": 100_000},  # Tianshou
 }
 PPO_ON_ATARI = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1}  # The Zoo's.
+RECURRENT_PPO = {  # RL Baselines3 Zoo, each with its number of environments.
+    "hidden:CartPoleNoVel-v1": (
+        8,
+        {
+            "n_steps": 32,
+            "batch_size": 256,
+            "gae_lambda": 0.8,
+            "gamma": 0.98,
+            "n_epochs": 20,
+            "learning_rate": lambda left: 1e-3 * left,
+            "clip_range": lambda left: 0.2 * left,
+        },
+    ),
+    "hidden:PendulumNoVel-v1": (
+        4,
+        {
+            "n_steps": 1024,
+            "gamma": 0.9,
+            "learning_rate": 1e-3,
+            "use_sde": True,
+            "sde_sample_freq": 4,
+        },
+    ),
+}
 EVAL_EVERY, FINAL_EPISODES, CONFIRMING = 10_000, 20, 1.7  # As in valuerl's rule for stopping.
 
 
@@ -165,6 +189,34 @@ def climb(library, env, algo, seed, score, steps, most_steps):
     return outcome
 
 
+def ppo_climb(env, seed, score, steps):
+    """The CPU seconds of learning, the steps and the score. With no Zoo entry, PPO's defaults."""
+    size, options = RECURRENT_PPO.get(env, (8, {"n_steps": 256}))
+    envs = VecNormalize(make_envs(env, size), gamma=options.get("gamma", 0.99))
+    if env in RECURRENT_PPO:
+        network = {"lstm_hidden_size": 64, "net_arch": [64], "ortho_init": False}
+        network["activation_fn"] = import_module("torch").nn.ReLU
+        algorithm = import_module("sb3_contrib").RecurrentPPO
+        model = algorithm("MlpLstmPolicy", envs, seed=seed, policy_kwargs=network, **options)
+    else:
+        model = import_module("stable_baselines3").PPO("MlpPolicy", envs, seed=seed, **options)
+    scored = VecNormalize(make_envs(env, FINAL_EPISODES), training=False, norm_reward=False)
+    seconds, started, seen = 0.0, time.process_time(), -np.inf
+
+    def goes_on(*_):
+        nonlocal seconds, started, seen
+        if model.num_timesteps % 4096 == size:  # Just after it has learned.
+            seconds += time.process_time() - started
+            scored.obs_rms = envs.obs_rms
+            scored.seed(1_000 + seed)
+            seen = float(evaluate_policy(model, scored, FINAL_EPISODES, warn=False)[0])
+            started = time.process_time()
+        return seen < score
+
+    model.learn(steps + 4096, callback=goes_on)
+    return seconds, model.num_timesteps, seen
+
+
 def zoo_dqn(seed):
     """RL Baselines3 Zoo's tuned settings for LunarLander."""
     model = published("stable_baselines3", "LunarLander-v3", "dqn", seed=seed)
@@ -186,7 +238,8 @@ def predict(hidden):
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
     measures = {
-        f.__name__: f for f in (speed, published_speed, score_after, climb, zoo_dqn, predict)
+        f.__name__: f
+        for f in (speed, published_speed, score_after, climb, ppo_climb, zoo_dqn, predict)
     }
     measure = measures[job.pop("measure")]
     print(json.dumps(measure(**job)))

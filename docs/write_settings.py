@@ -33,9 +33,9 @@ builds on.
 DEFAULTS = """
 ## Defaults
 
-Defaults follow from the spaces, never from the environment's name. With Box actions a task is
+Defaults follow from the spaces, never from the environment's name. With a Box among its actions a task is
 *image-box* if it has an image, and else *box*. Otherwise *image* has an image of 36×36 or more,
-*grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations, and *vector* is the
+*grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations and no memory, and *vector* is the
 rest. Atari also defaults to `clip_rewards` and its id's `sticky_actions`, and MinAtar to
 `sticky_actions` 0.1.
 Percentages are shares of `steps`. The default warm-up is at most half of `steps`.
@@ -108,6 +108,7 @@ def page():
         ("\n### What a name adds", named_defaults()),
         ("\n### What `auto` adds", recipe_table(recipes.AUTO)),
         ("\n### And when nothing fixes its budget", recipe_table(recipes.OPEN_ENDED)),
+        ("\n### What a GRU changes, for algorithms with a replay", recipe_table(recipes.RECURRENT)),
         ("\n### Presets", recipe_table(recipes.PRESETS)),
     ]:
         text += f"{title}\n\n{content}"

@@ -22,7 +22,7 @@ from valuerl.envs.source import find_source
 from valuerl.errors import RunError, UsageError
 from valuerl.policy import Policy
 from valuerl.runs.plan import plan_new
-from valuerl.spaces.actions import describe_actions
+from valuerl.spaces.action_spaces import describe_actions
 from valuerl.spaces.observations import describe_observations
 
 SEEN = np.float32([1, 2, 3])

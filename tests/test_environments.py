@@ -11,7 +11,7 @@ from pytest import approx
 
 import valuerl
 from valuerl.networks.inputs import encode
-from valuerl.spaces.actions import describe_actions
+from valuerl.spaces.action_spaces import describe_actions
 from valuerl.spaces.observations import describe_observations
 
 
@@ -56,9 +56,7 @@ def test_multi_discrete_masks_in_both_forms():
     [
         (spaces.Text(3), spaces.Discrete(2), "Text are not supported. Use Box"),
         (spaces.Discrete(10**9), spaces.Discrete(2), "the limit is 100,000"),
-        (None, spaces.MultiBinary(3), "MultiBinary are not supported. Use Discrete"),
         (None, spaces.Box(0, np.inf, (1,)), "finite bounds"),
-        (None, spaces.MultiDiscrete([100] * 12), "the limit is 4,096"),
     ],
 )
 def test_unsupported_spaces_are_refused(observations, actions, message):

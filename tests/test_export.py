@@ -20,7 +20,7 @@ from valuerl.shipping import export as exporting
 from valuerl.shipping import graph
 from valuerl.shipping.agreement import disagreement
 from valuerl.shipping.export import export
-from valuerl.spaces.actions import describe_actions
+from valuerl.spaces.action_spaces import describe_actions
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import describe_observations
 

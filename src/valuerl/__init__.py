@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from valuerl.errors import UsageError as UsageError
     from valuerl.evaluation.api import evaluate as evaluate
     from valuerl.evaluation.scores import Evaluation as Evaluation
+    from valuerl.policy import Episode as Episode
     from valuerl.policy import Policy as Policy
     from valuerl.policy import load as load
     from valuerl.reports.build import report as report
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ActionDisturb": "envs.wrappers",
     "Algorithm": "agents.algorithm",
+    "Episode": "policy",
     "Evaluation": "evaluation.scores",
     "Policy": "policy",
     "Rule": "agents.rule",

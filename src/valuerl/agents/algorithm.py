@@ -122,6 +122,11 @@ class Algorithm(BaseModel):
         return False
 
     @property
+    def can_factor(self) -> bool:
+        """Whether it takes actions as an index for each part, with values that add up."""
+        return False
+
+    @property
     def keeps_centre(self) -> bool:
         """Whether its returns are `traced_targets`, and its loss learns the steps left."""
         return False

@@ -14,6 +14,7 @@ from valuerl.settings.schema import Resolved
 Algo = str | type[Algorithm] | Algorithm
 # These are read before an algorithm's defaults are, which go by the kind of task.
 NO_DEFAULTS = {"algo", "preset", "simulator", "env_kwargs", "wrappers", "sticky_actions", "network"}
+NO_DEFAULTS |= {"memory"}
 
 
 def built_in(name: str) -> type[Algorithm]:

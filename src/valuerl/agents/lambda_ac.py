@@ -4,6 +4,7 @@ It is SAC's sampling actor on λ-returns that hold no entropy, so Q is an expect
 schedule: in place of a falling learning rate, the policy is the actor's running mean.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,7 +15,6 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
-from valuerl.agents.algorithm import Condition
 from valuerl.agents.learning import Lesson, Losses, Now, State
 from valuerl.agents.models import (
     Acted,
@@ -23,6 +23,7 @@ from valuerl.agents.models import (
     Choice,
     Exploration,
     MakeNetwork,
+    Model,
     Valuation,
 )
 from valuerl.agents.optimizers import blended
@@ -64,6 +65,18 @@ class AveragedActorCritic(GaussianActorCritic):
     def exploring(self) -> Any:
         return replace(self, actor=self.explorer, explorer=None)
 
+    def situation(self, observation: Observation, mask: Mask) -> Inputs:
+        """What is known when the Box's action is chosen."""
+        return self.inputs(observation)
+
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
+        """For the actor's own sample, and for the noise on top."""
+        return rng.standard_normal((*batch, 2 * self.size), np.float32)
+
+    @property
+    def size(self) -> int:
+        return self.architecture.spaces.actions.amounts.size  # type: ignore[union-attr]
+
     def sample(self, inputs: Inputs, noise: Actions) -> tuple[Actions, Float[Array, " batch"]]:
         outputs, size = self.actor(inputs), noise.shape[-1]
         log_std = 3 * outputs.__array_namespace__().tanh(outputs[:, size:] + 0.5) - 2
@@ -74,7 +87,7 @@ class AveragedActorCritic(GaussianActorCritic):
     ) -> Choice:
         """Here `epsilon` is 1 to sample, and 0 for the mean."""
         inputs = self.inputs(observation)
-        action, _ = self.sample(inputs, epsilon * noise)
+        action, _ = self.sample(inputs, epsilon * noise[:, : self.size])
         return Choice(action, self.q_values(inputs, action), noise[:, 0] * 0)
 
 
@@ -87,7 +100,7 @@ class LambdaActorCritic(DelayedActorCritic):
     )
     leap: Weight = setting(0.1, LEAP)
 
-    learns: ClassVar = AveragedActorCritic
+    learns: ClassVar[type[Model]] = AveragedActorCritic
     value_unit: ClassVar = 10.0
     defaults: ClassVar = {
         "critics": 2,
@@ -99,6 +112,7 @@ class LambdaActorCritic(DelayedActorCritic):
         "damp_spikes": True,
         "center_rewards": True,
         "trace": 0.7,
+        "trace_tolerance": 3.0,
         "n_step": 8,
         "tau": 0.04,
         "favor_recent": True,
@@ -117,11 +131,16 @@ class LambdaActorCritic(DelayedActorCritic):
         is_wide = sum(leaf.width for leaf in self.spaces.leaves) > 200
         steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps) * (1 + is_wide)
         ratio = {"steps_per_update": steps, "round_steps": 32 * steps}
-        return ratio | {"target_entropy": -self.spaces.actions.size}
+        return ratio | {"target_entropy": -self.size}
 
-    def conditions(self) -> Iterator[Condition]:
-        yield "trace_tolerance", False, "to traces that stop where the policy would differ"
-        yield from super().conditions()
+    @property
+    def size(self) -> int:
+        """Of the Box."""
+        return self.spaces.actions.amounts.size  # type: ignore[union-attr]
+
+    @property
+    def most_entropy(self) -> float:
+        return self.size * math.log(2)
 
     def faults(self) -> Iterator[str]:
         yield from self.entropy_faults(self.target_entropy)
@@ -134,51 +153,65 @@ class LambdaActorCritic(DelayedActorCritic):
         return self.settings.trace > 0
 
     def acting_model(self, model: Any, round_number: int, rng: np.random.Generator) -> Any:
-        return _Acting(**vars(super().acting_model(model.exploring(), round_number, rng)))
+        return super().acting_model(model.exploring(), round_number, rng)
 
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
-        own, more = jnp.split(how.noise, 2, 1)
-        action, log_density = model.sample(model.inputs(observation), own)
-        action += (
-            self.exploration_noise * np.linspace(0, 1, len(own), dtype="f4")[:, None] ** 2 * more
-        )
+        return self.explore(model, model.inputs(observation), how)
+
+    def boldness(self, envs: int) -> Float[np.ndarray, "envs 1"]:
+        return self.exploration_noise * np.linspace(0, 1, envs, dtype="f4")[:, None] ** 2
+
+    def explore(self, model: Any, inputs: Inputs, how: Exploration) -> Acted:
+        own, more = jnp.split(how.noise[:, : 2 * self.size], 2, 1)
+        action, log_density = model.sample(inputs, own)
+        action += self.boldness(len(own)) * more
         return unless_warming_up(action.clip(-1, 1), -log_density, how._replace(noise=own))
 
     def noise_size(self, model: Any) -> int:
-        return 2 * self.settings.batch_size * self.spaces.actions.size
+        return 2 * self.settings.batch_size * self.size
 
     def returns(self, state: State, window: Window, now: Now) -> Valuation:
-        """Peng's Q(λ), which no action cuts short."""
+        """Q(λ), cut short only where the action taken was clearly worse than the actor's."""
         noise = jnp.split(now.noise, 2, 1)[1]
 
         def appraise(observation: Observation, mask: Mask, action: Actions) -> Appraisal:
-            value = self.value(state, observation, jnp.resize(noise, action.shape))
-            return Appraisal(value, value.centred, value.centred)
+            judge, inputs, own = self.judging(
+                state, observation, mask, jnp.resize(noise, (len(action), self.size))
+            )
+            chosen = judge.judged_by(judge.critics[0], inputs, own).centred
+            taken = judge.judgements(observation, action)[0].centred
+            return Appraisal(judge.values(inputs, own), chosen, taken)
 
-        appraisal = window.at_states(appraise)
-        return traced_targets(state.model, window, appraisal, self.settings.trace, 0.0)
+        trace = self.settings.trace, self.settings.trace_tolerance
+        return traced_targets(state.model, window, window.at_states(appraise), *trace)
 
-    def value(self, state: State, observation: Observation, noise: Actions) -> Valuation:
-        """V(s) = minₖ Qₖ⁻(s, a), for a sample a of the actor"""
+    def judging(
+        self, state: State, observation: Observation, mask: Mask, noise: Actions
+    ) -> tuple[Any, Inputs, Actions]:
+        """The target networks, and what they value for V(s) = minₖ Qₖ⁻(s, a): a sample a."""
         judge = replace(state.model.exploring(), critics=state.targets)
-        inputs = judge.inputs(observation)
-        return judge.values(inputs, judge.sample(inputs, noise)[0])
+        inputs = judge.situation(observation, mask)
+        return judge, inputs, judge.sample(inputs, noise)[0]
 
     def loss(self, state: State, batch: Batch | Lesson, now: Now) -> Losses:
         if isinstance(batch, Lesson):
             target = batch.target.centred
         else:
-            noise = now.noise.reshape(2, *batch.action.shape)[1]
-            value = self.value(state, batch.next_observation, noise).centred
-            target = batch.reward + batch.discount * value
+            noise = now.noise.reshape(2, -1, self.size)[1]
+            judge, *chosen = self.judging(state, batch.next_observation, batch.next_mask, noise)
+            target = batch.reward + batch.discount * judge.values(*chosen).centred
         return self.regress(
             state.model, batch, state.model.judgements(batch.observation, batch.action), target
         )
 
+    def practice(self, model: Any, batch: Any, now: Now) -> Inputs:
+        """The situations that the actor learns in."""
+        return model.inputs(batch.observation)
+
     def actor_loss(self, model: Any, critic: Network, batch: Any, now: Now) -> tuple[Array, Array]:
         """α log π(a|s) − Q(s, a), and the entropy."""
-        actor, inputs = model.exploring(), model.inputs(batch.observation)
-        noise, tried = now.noise.reshape(2, *batch.action.shape)
+        actor, inputs = model.exploring(), self.practice(model, batch, now)
+        noise, tried = now.noise.reshape(2, -1, self.size)
         action, log_density = actor.sample(inputs, noise)
         q = model.judged_by(critic, inputs, action).centred
         loss = model.alpha * log_density - q
@@ -191,27 +224,23 @@ class LambdaActorCritic(DelayedActorCritic):
     def init(self, rng: np.random.Generator) -> State:
         return self.with_optimizers(self.create_model(rng), "critics", "explorer")
 
-    def update_actor(self, state: State, batch: Any, now: Now) -> State:
-        # The critics take turns at guiding the actor, which costs less.
-        turn, critics = now.number // self.policy_delay, state.model.critics
+    def guide(self, model: Any, now: Now) -> Network:
+        """The critics take turns at guiding the actor, which costs less."""
+        turn, critics = now.number // self.policy_delay, model.critics
         each = zip(*map(jax.tree.leaves, critics), strict=True)
         chosen = [jax.lax.select_n(turn % len(critics), *leaves) for leaves in each]
-        critic = jax.tree.unflatten(jax.tree.structure(critics[0]), chosen)
+        return jax.tree.unflatten(jax.tree.structure(critics[0]), chosen)
+
+    def update_actor(self, state: State, batch: Any, now: Now) -> State:
+        turn, critic = now.number // self.policy_delay, self.guide(state.model, now)
         slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)
         state, entropy = self.step(
             state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower
         )
-        model, shortfall = state.model, (self.target_entropy - entropy) / self.spaces.actions.size
+        model, shortfall = state.model, (self.target_entropy - entropy) / self.size
         model = replace(
             model,
             actor=blended(model.actor, model.explorer, RECENCY / (turn + RECENCY)),
             log_alpha=model.log_alpha + ALPHA_RATE * (4 * shortfall).clip(-1, 1),
         )
-        return state._replace(model=model, targets=self.followed(state.targets, critics, now))
-
-
-@pytree
-class _Acting(AveragedActorCritic):
-    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
-        """For the actor's own sample, and for the noise on top."""
-        return np.concatenate(super().draw_noise(rng, 2, *batch), -1)
+        return state._replace(model=model, targets=self.followed(state.targets, model.critics, now))

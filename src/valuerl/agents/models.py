@@ -3,10 +3,11 @@
 Except for images and users' encoders, the built-in ones run on NumPy arrays as well as on JAX's.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple, Self, get_type_hints
+from typing import Any, Literal, NamedTuple, Self, get_type_hints
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from valuerl.networks.encoder import Encoder, MakeEncoder
 from valuerl.networks.inputs import Inputs, create_scaler, encode, keep_whole, whole_like
 from valuerl.networks.network import Network
 from valuerl.networks.pytree import pytree, static
+from valuerl.networks.recall import Recall, windowed
 from valuerl.networks.scaling import ImageScaler, RewardUnits, Scaler
 from valuerl.networks.shrinking import shrunk, shrunk_leaf
 from valuerl.spaces.described import Spaces
@@ -51,6 +53,15 @@ class Architecture:
     slim_images: bool = False
     scale_rewards: bool = False
     center_rewards: bool = False  # Each critic has one more output, for the steps that are left.
+    memory: int | Literal["gru"] = 0
+    memory_size: int = 0  # Of each GRU's state.
+    clip_rewards: bool = False  # Then memory holds them clipped.
+
+    @cached_property
+    def step_columns(self) -> tuple[int, ...]:
+        """Of a step in memory: whether it follows one, the action, the reward and each leaf."""
+        leaves = (math.prod(leaf.shape) for leaf in self.spaces.leaves)
+        return 1, self.spaces.actions.blank().size, 1, *leaves
 
     @cached_property
     def leaves(self) -> tuple[Leaf, ...]:
@@ -64,6 +75,8 @@ class Architecture:
         return tuple(map(shrunk, self.spaces.leaves, observation))
 
     def networks(self, rng: np.random.Generator, encoder: MakeEncoder | None) -> MakeNetwork:
+        steps = self.memory if isinstance(self.memory, int) and self.memory else 1
+
         def network(outputs: int, **options: Any) -> Network:
             reads: Any = self.leaves
             if encoder and self.observation_space:
@@ -71,9 +84,21 @@ class Architecture:
                 reads = Encoder.create(encoder, from_text(self.observation_space), like, rng)
             names = "hidden", "layer_norm", "layer_norm_images", "slim_images"
             usual = {name: getattr(self, name) for name in names}
+            if recall := self.create_recall():
+                recalled = steps * (self.spaces.actions.width + 2) + recall.change_width
+                if isinstance(reads, Encoder):
+                    recalled += (steps - 1) * reads.width
+                else:
+                    reads = tuple(windowed(leaf, steps) for leaf in reads)
+                size = self.memory_size * (self.memory == "gru")
+                usual |= {"recalled_inputs": recalled, "memory_size": size}
             return Network.create(rng, reads, outputs=outputs, **usual | options)
 
         return network
+
+    def create_recall(self) -> Recall | None:
+        with_changes = self.memory != 1 and not self.network
+        return Recall.create(self.spaces.leaves, with_changes) if self.memory else None
 
 
 class Valuation(NamedTuple):
@@ -115,6 +140,7 @@ class Model:
     units: RewardUnits | None
     log_alpha: Float[Array, ""] | None
     critics: tuple[Network, ...]
+    recall: Recall | None = field(default=None, kw_only=True)
 
     @classmethod
     def architecture_class(cls) -> type[Architecture]:
@@ -136,6 +162,7 @@ class Model:
                 for x in a.leaves
             ),
             units=RewardUnits.create() if a.scale_rewards else None,
+            recall=a.create_recall(),
             **usual | cls.create_networks(a, a.networks(rng, encoder), rng),
         )
 
@@ -148,7 +175,7 @@ class Model:
 
     def trained(self) -> dict[str, Any]:
         """The fields that gradients change."""
-        names = {field.name for field in fields(self)} - {"architecture", "scalers", "units"}
+        names = {x.name for x in fields(self)} - {"architecture", "scalers", "units", "recall"}
         return {name: getattr(self, name) for name in names}
 
     def members(self) -> list[Self]:
@@ -156,6 +183,13 @@ class Model:
         return [self]
 
     def inputs(self, observation: Observation) -> Inputs:
+        """With memory, the observation's last item is a `History`."""
+        if self.recall is None:
+            return self._encoded(observation)
+        read = self.recall.sequence if self.architecture.memory == "gru" else self.recall.window
+        return read(self.architecture.spaces, self._encoded, observation[-1])
+
+    def _encoded(self, observation: Observation) -> Inputs:
         a = self.architecture
         return (keep_whole if a.network else encode)(a.leaves, self.scalers, a.as_read(observation))
 
@@ -206,6 +240,8 @@ class Model:
 
 @pytree
 class DiscreteModel(Model):
+    """Where actions are factored, `actions` stands for [parts, choices], and values add up."""
+
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
         """What the greedy policy maximises."""
         return self.values(inputs).centred
@@ -228,10 +264,14 @@ class DiscreteModel(Model):
         legal = self.legal(mask)
         preferences = mask_illegal(preferences, legal)
         greedy = how.temperature is None
-        p = behaviors.greedy(preferences) if greedy else softmax(preferences / how.temperature)
+        temperature = behaviors.aligned(how.temperature, preferences)
+        p = behaviors.greedy(preferences) if greedy else softmax(preferences / temperature)
         p = behaviors.with_random_actions(p, how.epsilon, legal)
         action = behaviors.draw(p, how.noise)
-        return Acted(action, entropy(p), action == preferences.argmax(-1))
+        entropies, is_best = entropy(p), action == preferences.argmax(-1)
+        if action.ndim == 1:
+            return Acted(action, entropies, is_best)
+        return Acted(action, entropies.sum(1), is_best.all(1))
 
     def choose(
         self, observation: Observation, mask: Mask, noise: Array, soft: bool, epsilon: float
@@ -245,11 +285,13 @@ class DiscreteModel(Model):
             acted = self.explore(preferences, mask, how)
         else:
             acted = Acted(mask_illegal(preferences, self.legal(mask)).argmax(-1))
-        q = self.uncentred(values)[np.arange(len(noise)), acted.action]
+        xp = acted.action.__array_namespace__()
+        taken = xp.take_along_axis(values.centred, acted.action[..., None], -1)
+        q = self.uncentred(values._replace(centred=taken.reshape(len(noise), -1).sum(1)))
         return Choice(acted.action, q, acted.entropy if soft else noise[:, 0] * 0)
 
-    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch 1"]:
-        return rng.random((*batch, 1), np.float32)
+    def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
+        return rng.random((*batch, self.architecture.spaces.actions.blank().size), np.float32)
 
 
 @pytree

@@ -34,6 +34,7 @@ class QArchitecture(Architecture):
     head: Head = ScalarHead("squared")  # noqa: RUF009 (It is frozen.)
     dueling: bool = False
     noisy: bool = False
+    share_parts: bool = False
     advantage_learning: float = 0.0  # The networks widen the gaps between actions by 1/(1 − this).
 
 
@@ -48,6 +49,7 @@ class QModel(DiscreteModel):
         cls, a: QArchitecture, network: MakeNetwork, rng: np.random.Generator
     ) -> dict[str, Any]:
         outputs = (a.spaces.actions.size + a.dueling) * a.head.atoms + a.center_rewards
+        outputs += a.share_parts * a.spaces.choices.width
         return {"critics": tuple(network(outputs, noisy=a.noisy) for _ in range(a.critics))}
 
     def members(self) -> list[Self]:
@@ -59,8 +61,42 @@ class QModel(DiscreteModel):
     def outputs(self, critic: Network, inputs: Inputs) -> Valuation:
         """With `centred` as [batch, actions, atoms]."""
         flat, steps_left = self.estimate(critic, inputs)
+        if self.architecture.spaces.choices.factored:
+            return Valuation(self._of_parts(flat)[..., None], steps_left)
+        if self.architecture.share_parts:
+            flat = self._with_shared(flat)
         outputs = flat.reshape(flat.shape[0], -1, self.architecture.head.atoms)
         return Valuation(duel(outputs) if self.architecture.dueling else outputs, steps_left)
+
+    def _with_shared(self, flat: Float[Array, "batch outputs"]) -> Float[Array, "batch rows"]:
+        """Q(s, a) = Σᵢ Qᵢ(s, aᵢ) + J(s, a). The rarer a combination, the slower its own J moves."""
+        actions = self.architecture.spaces.choices
+        first, last = int(self.architecture.dueling), flat.shape[1] - actions.width
+        members = actions.features(np.arange(actions.size)).T * np.float32(
+            len(actions.sizes) ** -0.5
+        )
+        q = flat[:, last:] @ members + flat[:, first:last] * (actions.width / actions.size) ** 0.5
+        return flat.__array_namespace__().concatenate([flat[:, :1], q], 1) if first else q
+
+    def _of_parts(self, flat: Float[Array, "batch outputs"]) -> Float[Array, "batch parts choices"]:
+        """Q(s, a) = Σᵢ Qᵢ(s, aᵢ). With dueling, each part has an equal share of V."""
+        actions, dueling = self.architecture.spaces.choices, self.architecture.dueling
+        parts, real = len(actions.sizes), actions.legal(None)
+        # Each part's weights move at the optimiser's pace, and their errors add up.
+        q = actions.by_part(flat[:, int(dueling) :]) * parts**-0.5
+        if not dueling:
+            return q
+        total = (q if real is None else q * real).sum(-1, keepdims=True)
+        return q + (flat[:, :1, None] / parts - total / np.array([actions.sizes], "f4")[..., None])
+
+    def q_values(self, inputs: Inputs, *action: Array) -> Float[Array, "batch actions"]:
+        """If factored, for each choice of each part, with the other parts at their best."""
+        actions, values = self.architecture.spaces.choices, self.values(inputs)
+        if actions.factored:
+            best = values.centred.max(-1, keepdims=True)
+            each = values.centred - best + best.sum(1, keepdims=True)
+            values = values._replace(centred=actions.by_flag(each))
+        return self.uncentred(values)
 
     def values(self, inputs: Inputs, *action: Array) -> Valuation:
         each = [self.outputs(critic, inputs) for critic in self.critics]

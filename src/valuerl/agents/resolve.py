@@ -1,11 +1,12 @@
 """From what the user gave to an algorithm with all its settings."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from valuerl.agents import catalog
 from valuerl.agents.algorithm import Algorithm, Condition, Setup
+from valuerl.agents.mixed_ac import MixedModel
 from valuerl.agents.models import BoxModel, DiscreteModel
 from valuerl.agents.optimizers import Optimizer, by_optax_name, takes_adam_epsilon
 from valuerl.errors import UsageError, blaming, unknown
@@ -13,7 +14,11 @@ from valuerl.networks.convolution import has_large_images
 from valuerl.settings import recipes
 from valuerl.settings.recipes import Kind, OfBudget, Recipe, override
 from valuerl.settings.schema import Resolved, Settings, validate
+from valuerl.spaces.action_spaces import MOST_JOINT, with_choices
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.observations import MAX_INPUTS
+
+FACTORING = "to auto, mixed-ac and the rules without a distribution, such as ddqn"
 
 
 class Code(NamedTuple):
@@ -33,15 +38,17 @@ class Task:
     defaults: Recipe = field(default_factory=dict)  # From the simulator, such as a time limit.
     is_instance: bool = False
     takes_workers: bool = True
+    has_memory: bool = False
 
     @property
     def kind(self) -> Kind:
         spaces = self.spaces
-        if spaces.actions.kind == "box":
+        if spaces.actions.kind != "discrete":
             return "image-box" if spaces.has_images else "box"
         if spaces.has_images:
             return "image" if has_large_images(spaces) else "grid"
-        return "tabular" if all(leaf.kind == "category" for leaf in spaces.leaves) else "vector"
+        is_table = all(leaf.kind == "category" for leaf in spaces.leaves) and not self.has_memory
+        return "tabular" if is_table else "vector"
 
 
 def check_given(given: Mapping[str, Any], optional: Collection[str] = ()) -> Recipe:
@@ -73,11 +80,13 @@ def resolve(
 
     One that doesn't apply is an error, unless it is `optional`. Those come back with the reason.
     """
+    task = replace(task, has_memory=bool(explicit.get("memory")))
     preset = recipes.PRESETS.get(explicit.get("preset", ""), {})
     algo = explicit.get("algo") or recipes.default_algo(preset, task.kind)
     auto = recipes.AUTO[task.kind] if algo == "auto" else {}
     auto = auto and auto | _open_ended(task.defaults | preset | explicit, task.kind)
-    builds_on = str(auto.get("builds_on", algo))
+    is_mixed = auto and task.spaces.actions.kind == "mixed"
+    builds_on = "mixed-ac" if is_mixed else str(auto.get("builds_on", algo))
     kind = code.algo or catalog.built_in(builds_on)
     _check_actions(kind, algo, task.spaces)
     known = {*Settings.model_fields, *kind.model_fields}
@@ -92,7 +101,14 @@ def resolve(
         # A user's field may mean something else than the paper's setting of that name.
         paper = {name: preset[name] for name in preset.keys() - catalog.users_fields(kind)}
         chosen = recipes.SHARED
-        for layer in (recipes.TEXTBOOK[task.kind], defaults, auto, task.defaults, paper, explicit):
+        is_recurrent = explicit.get("memory") == "gru" and kind.source == "replay"
+        usual = (
+            recipes.TEXTBOOK[task.kind],
+            defaults,
+            auto,
+            recipes.RECURRENT[task.kind] if is_recurrent else {},
+        )
+        for layer in (*usual, task.defaults, paper, explicit):
             chosen = override(chosen, layer)
         steps = chosen["steps"]
         chosen = {name: x.of(steps) if isinstance(x, OfBudget) else x for name, x in chosen.items()}
@@ -141,9 +157,11 @@ def bind(kind: type[Algorithm], values: Mapping[str, Any], task: Task, code: Cod
         stored = algorithm.model_dump(mode="json", include=set(own))
     s = Resolved(**validate(Resolved, shared).model_dump(exclude_unset=True), **stored)
     optimizer, family = Optimizer.of(s, code.optimizer), catalog.family_of(kind)
-    algorithm._setup = Setup(
-        s, task.spaces, optimizer, family, code.network, task.observation_space
-    )
+    spaces = task.spaces
+    if spaces.choices and len(spaces.choices.sizes) > 1:
+        factored = spaces.choices.combinations > s.joint_actions
+        spaces = replace(spaces, actions=with_choices(spaces.actions, factored=factored))
+    algorithm._setup = Setup(s, spaces, optimizer, family, code.network, task.observation_space)
     return algorithm
 
 
@@ -223,10 +241,18 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     yield "normalize_images layer_norm_images slim_images", not s.network, "without your network"
     yield "sticky_actions", "sticky_actions" in task.defaults, "to Atari and MinAtar games"
     yield "eval_epsilon", task.spaces.actions.kind == "discrete", "to discrete actions"
+    yield "memory_size memory_span", s.memory == "gru", "with memory gru"
+    has_parts = bool(task.spaces.choices) and len(task.spaces.choices.sizes) > 1
+    yield "joint_actions", has_parts, "to actions with several discrete parts"
+    yield "joint_actions", algorithm.can_factor, FACTORING
     yield "env_workers short_start", task.takes_workers, "to environments that step in Python"
 
 
 def _check_actions(kind: type[Algorithm], algo: str, spaces: Spaces) -> None:
+    if (spaces.actions.kind == "mixed") != issubclass(kind.learns, MixedModel):
+        if spaces.actions.kind == "mixed":
+            raise UsageError(f"{algo} can't mix discrete and Box parts. Use mixed-ac or auto.")
+        raise UsageError(f"{algo} needs actions with both discrete and Box parts. Use auto.")
     if spaces.actions.kind == "box" and issubclass(kind.learns, DiscreteModel):
         raise UsageError(f"{algo} needs discrete actions, and these are a Box. Use sac or auto.")
     if spaces.actions.kind == "discrete" and issubclass(kind.learns, BoxModel):
@@ -243,6 +269,14 @@ def _faults(algorithm: Algorithm, task: Task) -> Iterator[str]:
             f"replay_size {s.replay_size} doesn't hold one round of steps. Raise it to "
             f"{least_replay}, or lower num_envs or round_steps."
         )
+    if (choices := algorithm.spaces.choices) and choices.factored and not algorithm.can_factor:
+        yield (
+            f"These actions have more than {MOST_JOINT:,} combinations, and {s.algo} needs a value "
+            f"for each. Values for each part are open {FACTORING}."
+        )
+    vectors = sum(leaf.width for leaf in task.spaces.leaves if leaf.kind != "image")
+    if s.memory != "gru" and s.memory * (vectors + task.spaces.actions.width) > MAX_INPUTS:
+        yield f"memory {s.memory} needs over {MAX_INPUTS:,} network inputs. Lower it, or use gru."
     if 0 < s.steps_cap < s.steps:
         yield f"steps_cap can't be below steps, which is {s.steps:,}."
     if s.env_workers > s.num_envs:

@@ -1,7 +1,7 @@
 """Q-learning from a replay, with all its parts. A subclass says how the next state is valued."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -28,7 +28,9 @@ from valuerl.settings.schema import Real, Share, Size, setting
 
 Outputs = Float[Array, "members actions atoms"]
 # All that the networks say of one state: the online outputs, the target outputs, the legal actions.
+# Factored actions have all three for each part.
 Said = tuple[Outputs, Outputs, Bool[Array, " actions"] | None]
+FEW = 256  # Combinations that can all be tried often. Shared values would only hide a rare prize.
 _perturb = jax.jit(perturb)
 
 
@@ -46,6 +48,9 @@ class Rule(QLearning):
     """Subclass this to write a variant of Q-learning. A field `members` makes it an ensemble."""
 
     noisy: bool = setting(False, "Noisy dense layers, with factorised Gaussian noise.")
+    share_parts: bool = setting(
+        False, "A combination's value is the sum of its parts' values, and a term of its own."
+    )
     munchausen: Share = setting(0.0, "Weight of the Munchausen bonus; 0 for none.")
     advantage_learning: Share = setting(
         0.0, "Widens the gaps between actions inside the network; 0 for none.", lt=1
@@ -96,8 +101,20 @@ class Rule(QLearning):
         yield "advantage_learning", widens, "to dqn and ddqn, without action masks"
         yield "scale_rewards", not categorical, "without a categorical head's fixed atoms"
         yield "loss", scalar, "without a distribution, which has its own loss"
+        actions = self.spaces.choices
+        are_many = len(actions.sizes) > 1 and not actions.factored and actions.size > FEW
+        yield (
+            "share_parts",
+            are_many and scalar,
+            f"to over {FEW} joint values, with no distribution",
+        )
         yield "atoms", not scalar, "with a distribution"
         yield "value_min value_max value_spacing", categorical, "with distribution categorical"
+        yield (
+            "acting",
+            self.settings.memory != "gru",
+            "without gru, whose members act by their mean",
+        )
         yield "acting", hasattr(self, "members"), "to mutual-ddqn and other rules with members"
 
     def faults(self) -> Iterator[str]:
@@ -136,6 +153,10 @@ class Rule(QLearning):
         return self._members != 1
 
     @property
+    def can_factor(self) -> bool:
+        return self.distribution == "none"
+
+    @property
     def keeps_centre(self) -> bool:
         return self.settings.trace > 0
 
@@ -144,7 +165,8 @@ class Rule(QLearning):
         return super().has_huber_loss or self.distribution == "quantile"
 
     def acting_model(self, model: QModel, round_number: int, rng: np.random.Generator) -> QModel:
-        if self.has_members and self.acting == "turns":
+        # A member that sat out a round would have missed its steps.
+        if self.has_members and self.acting == "turns" and self.settings.memory != "gru":
             model = model.members()[round_number % self._members]
         if self.noisy:
             return _perturb(model, rng.standard_normal(noise_size(model), np.float32))
@@ -183,7 +205,7 @@ class Rule(QLearning):
 
         def appraise(observation: Observation, mask: Mask, action: Array) -> Appraisal:
             said, _, estimate = self._ask(model, model.critics, targets, observation, mask)
-            value, chosen, taken = jax.vmap(of_one)(said, action)
+            value, chosen, taken = jax.vmap(partial(self._over_parts, of_one))(said, action)
             return Appraisal(estimate._replace(centred=value), chosen, taken)
 
         trace = self.settings.trace, now.trace_tolerance, self.advantage_learning
@@ -206,8 +228,16 @@ class Rule(QLearning):
             [model.outputs(network, inputs) for network in networks]
             for networks in (members, targets)
         )
-        stacks = [jnp.stack([one.centred for one in each], 1) for each in (online, target)]
-        return (stacks[0], stacks[1], model.legal(mask)), online[0], target[0]
+        stacks = [jnp.stack([one.centred for one in each], -3) for each in (online, target)]
+        if (legal := model.legal(mask)) is not None:
+            legal = jnp.broadcast_to(legal, online[0].centred.shape[:-1])
+        return (stacks[0], stacks[1], legal), online[0], target[0]
+
+    def _over_parts(self, function: Callable[..., Any], *of_one_state: Any) -> Any:
+        """The rule sees each part of a factored action alone, and its answers add up."""
+        if not self.spaces.choices.factored:
+            return function(*of_one_state)
+        return jax.tree.map(lambda x: x.sum(0), jax.vmap(function)(*of_one_state))
 
     def _member_loss(
         self,
@@ -219,27 +249,34 @@ class Rule(QLearning):
         after: Said | None,
     ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
         """One member's loss, Q-value and error. With no state after, the reward is the target."""
-        q = self._values(member, said)
+
+        def of_part(said: Said, action: Array) -> tuple[Any, ...]:
+            q = self._values(member, said)
+            bonus = self.munchausen and munchausen_bonus(of_action(q.target, action), self.value(q))
+            value = of_action(narrowed(q.online, self.advantage_learning), action)
+            extra = self._scalar("extra_loss", q, action)
+            return of_action(said[0][member], action), value, extra, bonus
+
+        outputs, value, extra, bonus = self._over_parts(of_part, said, action)
         if self.munchausen:
-            bonus = munchausen_bonus(of_action(q.target, action), self.value(q))
             reward += self.munchausen * stop_gradient(bonus)
         if after is None:
             target = Target(reward, 0.0, 0.0, None, None)
+        elif self._head.atoms == 1:
+            v = self._over_parts(lambda x: self._scalar("value", self._values(member, x)), after)
+            target = Target(reward, discount, v, None, None)
         else:
-            target = self._target(member, reward, discount, after)
-        loss, error = self._head.loss(of_action(said[0][member], action), target)
-        value = of_action(narrowed(q.online, self.advantage_learning), action)
-        return loss + self._scalar("extra_loss", q, action), value, error
+            target = self._distribution(member, reward, discount, after)
+        loss, error = self._head.loss(outputs, target)
+        return loss + extra, value, error
 
-    def _target(self, member: int, reward: Array, discount: Array, after: Said) -> Target:
+    def _distribution(self, member: int, reward: Array, discount: Array, after: Said) -> Target:
         q = self._values(member, after)
 
         def value(targets: Float[Array, "members actions"]) -> Float[Array, ""]:
             return self._scalar("value", q._replace(target=targets[member], targets=targets))
 
         successors = after[1].reshape(q.targets.size, -1)
-        if self._head.atoms == 1:
-            return Target(reward, discount, value(q.targets), successors, None)
         # ∂V/∂Q⁻ is how much the rule draws on each action of each member: one-hot for a max, the
         # softmax for a soft value. So every rule has a distributional form, with no code for it.
         v, slopes = jax.value_and_grad(value)(q.targets)

@@ -26,7 +26,7 @@ def traced_targets(
     window: Window,
     appraisal: Appraisal,
     decay: float,
-    tolerance: Float[Array, ""],
+    tolerance: Float[Array, ""] | float,
     advantage_learning: float = 0.0,
 ) -> Valuation:
     real, (value, steps_left) = window.real, appraisal.value

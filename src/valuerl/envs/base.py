@@ -11,7 +11,8 @@ from valuerl.envs import answers
 from valuerl.envs.pool import Pool
 from valuerl.envs.serial import SerialPool
 from valuerl.errors import UsageError
-from valuerl.spaces.actions import describe_actions
+from valuerl.spaces.action_spaces import describe_actions
+from valuerl.spaces.actions import choices_of
 from valuerl.spaces.described import MASK_KEY, Spaces
 from valuerl.spaces.numbers import Misfit
 from valuerl.spaces.observations import describe_observations
@@ -70,7 +71,7 @@ def spaces_of(env: gym.Env) -> Spaces:
         for leaf in leaves:
             leaf.given(observation)
         if actions.masked:
-            actions.flat_mask(mask)
+            choices_of(actions).flat_mask(mask)
     except Misfit as misfit:
         raise UsageError(f"In the answer of the environment's reset, {misfit}.") from None
     is_observed = actions.masked and answers.given_mask(env, info) is None

@@ -44,15 +44,13 @@ class SerialPool:
     def step(self, actions: np.ndarray, active: Sequence[int] | None = None) -> None:
         """`actions` has one action for each of the `active` slots, or for all."""
         self.now.first[:] = self._ended
-        unbatched = self._spaces.actions.unbatch(actions)
-        for i, action in zip(
-            range(len(actions)) if active is None else active, unbatched, strict=True
-        ):
+        slots = range(len(actions)) if active is None else active
+        for i, action, row in zip(slots, *self._unbatched(actions), strict=True):
             try:
                 if self._ended[i]:
                     self._reset(i)
                 else:
-                    self._step(i, action)
+                    self._step(i, action, row)
             except Misfit as misfit:
                 method = "reset" if self.now.first[i] else "step"
                 raise RunError(
@@ -92,9 +90,14 @@ class SerialPool:
         self._write(i, observation, 0.0, False, False, info)
         self._start_digests[i] = self._digest(i)
 
-    def _step(self, i: int, action: Any) -> None:
+    def _unbatched(self, actions: np.ndarray) -> tuple[list[Any], Any]:
+        """For the environments, which may change them, and for the traces."""
+        unbatched = self._spaces.actions.unbatch(actions)
+        return unbatched, actions if self._spaces.actions.nest else unbatched
+
+    def _step(self, i: int, action: Any, row: Any) -> None:
         if len(self._taken[i]) < LONGEST_TRACE:
-            self._taken[i].append(action if type(action) is int else action.copy())
+            self._taken[i].append(row if type(row) is int else row.copy())
         answer = answers.step(self._envs[i], action)
         self._ended[i] = answer[2] or answer[3]
         self._write(i, *answer)
@@ -109,14 +112,14 @@ class SerialPool:
         if now.mask is not None:
             mask = None if terminated else answers.any_mask(self._envs[i], observation, info)
             self._write_mask(i, now.mask, mask)
-        elif info.get(MASK_KEY) is not None and self._spaces.actions.kind == "discrete":
+        elif info.get(MASK_KEY) is not None and self._spaces.choices:
             raise RunError("The environment gave an action mask in a step, and none at its reset.")
 
     def _write_mask(self, i: int, masks: np.ndarray, mask: Any) -> None:
         if mask is None and not self._ended[i]:
             raise RunError("The environment gave an action mask at its reset, and none later.")
-        now, actions, row = self.now, self._spaces.actions, slice(i, i + 1)
-        masks[i] = True if mask is None else actions.flat_mask(mask)  # type: ignore[union-attr]
+        now, row = self.now, slice(i, i + 1)
+        masks[i] = True if mask is None else self._spaces.choices.flat_mask(mask)
         if self._ended[i]:
             masks[row] = self._spaces.final_mask(
                 masks[row], now.terminated[row], now.truncated[row]
@@ -135,8 +138,10 @@ class SerialPool:
         self._reset(i)
         if self._start_digests[i] != trace.start_digest:
             return False  # Before any action reaches what may be a live system.
-        for action in self._spaces.actions.unbatch(actions.copy()):
-            self._step(i, action)
+        for action, row in (
+            zip(*self._unbatched(actions.copy()), strict=True) if len(actions) else ()
+        ):
+            self._step(i, action, row)
             if self._ended[i]:
                 return False
         return self._digest(i) == trace.digest

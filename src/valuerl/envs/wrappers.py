@@ -10,7 +10,7 @@ import numpy as np
 from valuerl.envs import answers
 from valuerl.errors import UsageError
 from valuerl.seeds import Stream, generator
-from valuerl.spaces.actions import describe_actions
+from valuerl.spaces.action_spaces import describe_actions
 
 
 class StateNoise(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):

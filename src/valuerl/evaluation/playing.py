@@ -8,6 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from valuerl import behaviors
+from valuerl.agents import memory
 from valuerl.agents.models import Choice
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.errors import RunError
@@ -53,10 +54,11 @@ class Evaluator:
         rng, rng_at_cuts = generator(seed, stream, soft), generator(seed, stream, soft, 1)
         under_way = [_Episode(slot) for slot in range(slots)]
         played: dict[int, Played] = {}
+        player = _Player(policy, acting, slots)
         while active := [slot for slot in range(slots) if under_way[slot].number < episodes]:
             self.poll()
             rows = slice(None) if len(active) == slots else np.array(active)
-            choice = _choose(policy, now.rows(rows), acting, rng)
+            choice = player.choose(now, rows, rng)
             pool.step(spaces.actions.to_env(choice.action), active)
             if spaces.fault(now.rows(rows)):
                 slot = next(slot for slot in active if spaces.fault(now.rows([slot])))
@@ -79,7 +81,7 @@ class Evaluator:
                 if ended or len(episode.steps) == policy.conditions.eval_max_steps:
                     following = None
                     if not now.terminated[slot]:
-                        following = _choose(policy, now.rows([slot]), acting, rng_at_cuts)
+                        following = player.choose(now, [slot], rng_at_cuts)
                     played[episode.number] = _summarise(policy, episode, following, not ended)
                     under_way[slot] = _Episode(episode.number + slots)
                     pool.cut([slot])
@@ -98,14 +100,27 @@ class Evaluator:
         return best, singles[best]
 
 
-def _choose(policy: Policy, seen: Step, acting: Acting, rng: np.random.Generator) -> Choice:
-    model, count = policy.model, len(seen.first)
-    if acting == "random":
-        action = behaviors.at_random(policy.spaces.actions, seen.mask, count, rng)
-        return Choice(action, np.full(count, np.nan), np.zeros(count))
-    epsilon = 0.0 if acting == "soft" else policy.conditions.eval_epsilon
-    noise = model.draw_noise(rng, count)
-    return policy.choose(seen.observation, seen.mask, noise, acting == "soft", epsilon)
+class _Player:
+    """A policy in some slots, with a memory for each if it has one."""
+
+    def __init__(self, policy: Policy, acting: Acting, slots: int) -> None:
+        self._policy, self._acting = policy, acting
+        self._memory = memory.empty(policy.model, slots) if policy.has_memory else None
+
+    def choose(self, now: Step, rows: Any, rng: np.random.Generator) -> Choice:
+        policy, seen, soft = self._policy, now.rows(rows), self._acting == "soft"
+        count = len(seen.first)
+        if self._acting == "random":
+            action = behaviors.at_random(policy.spaces.actions, seen.mask, count, rng)
+            return Choice(action, np.full(count, np.nan), np.zeros(count))
+        epsilon = 0.0 if soft else policy.conditions.eval_epsilon
+        how = seen.mask, policy.model.draw_noise(rng, count), soft, epsilon
+        if self._memory is None:
+            return policy.choose(seen.observation, *how)
+        known = policy.remember(self._memory[rows], seen.observation, seen.reward, seen.first)
+        choice = policy.choose(known, *how)
+        self._memory[rows] = memory.having_taken(policy.model.architecture, known, choice.action)
+        return choice
 
 
 def _summarise(policy: Policy, episode: _Episode, following: Choice | None, capped: bool) -> Played:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from valuerl.arrays import Array, Observation
 from valuerl.networks.scaling import DampedScaler, ImageScaler, PixelScaler, Scaler
@@ -14,9 +14,19 @@ class Inputs(NamedTuple):
     vectors: tuple[Array, ...]  # Each [batch, width].
     images: tuple[Array, ...]  # Each [batch, height, width, channels].
     whole: Observation = ()  # In place of those, for a user's encoder.
+    belongs: Float[Array, "batch steps"] | None = None  # To the episode, of a window in `whole`.
+    sequence: "Sequence | None" = None  # For a GRU that learns.
 
 
-def _as_vector(leaf: Leaf, batch: Array) -> Float[Array, "batch width"]:
+class Sequence(NamedTuple):
+    """Runs of steps, among which are those of the batch."""
+
+    steps: Inputs  # Each [runs × time, ...].
+    follows: Float[Array, "runs time"]
+    places: Int[Array, " batch"]
+
+
+def as_vector(leaf: Leaf, batch: Array) -> Float[Array, "batch width"]:
     flat = batch.reshape(-1, leaf.width).astype(np.float32)
     return flat if leaf.scale == 1 else flat / leaf.scale
 
@@ -77,7 +87,7 @@ def keep_whole(
 ) -> Inputs:
     """Each leaf in its own shape, and with its own values unless it is to be standardised."""
     arrays = (
-        batch if scaler is None else scaler(_as_vector(leaf, batch)).reshape(-1, *leaf.shape)
+        batch if scaler is None else scaler(as_vector(leaf, batch)).reshape(-1, *leaf.shape)
         for leaf, scaler, batch in zip(leaves, scalers, observation, strict=True)
     )
     return Inputs((), (), tuple(arrays))
@@ -89,4 +99,4 @@ def whole_like(leaf: Leaf, normalize: bool) -> np.ndarray:
     return np.zeros(leaf.shape, np.float32 if is_scaled else leaf.stored_dtype)
 
 
-_ENCODERS = {"vector": _as_vector, "image": _as_image, "category": _one_hot}
+_ENCODERS = {"vector": as_vector, "image": _as_image, "category": _one_hot}

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from valuerl.arrays import Array, Observation
 from valuerl.replay.samplers import Prioritized, Uniform, put
 from valuerl.spaces.described import Spaces, Step
+from valuerl.spaces.history import History
 
 
 class Rows(NamedTuple):
@@ -46,10 +47,17 @@ class Ring:
     num_envs: int
     gamma: float = 0.99
     sampler: type[Uniform | Prioritized] = Uniform
+    recall: int = 0  # The steps in a state's history, with its own. 0 without memory.
+    recurrent: bool = False  # Then consecutive states share one history.
+
+    @property
+    def frames(self) -> int:
+        return max(leaf.shape[0] if leaf.stacked else 1 for leaf in self.spaces.leaves)
 
     @property
     def stack(self) -> int:
-        return max(leaf.shape[0] if leaf.stacked else 1 for leaf in self.spaces.leaves)
+        """The rows that one state is made of."""
+        return self.frames + max(0, self.recall - 1)
 
     @property
     def length(self) -> int:
@@ -88,17 +96,42 @@ class Ring:
     def shift(self, slot: Int[Array, "*batch"], steps: Array) -> Int[Array, "*batch"]:
         return (slot + steps * self.num_envs) % (self.length * self.num_envs)
 
-    def state(self, rows: Rows, slot: Int[Array, " batch"]) -> tuple[Observation, Array | None]:
-        observation = tuple(
+    def state(
+        self,
+        rows: Rows,
+        slot: Int[Array, " batch"],
+        run: int = 1,
+        later: Int[Array, " batch"] | int = 0,
+        most_later: int = 0,
+    ) -> tuple[Observation, Array | None]:
+        """The states that lie `later` than these slots, which come in consecutive runs."""
+        own = self.shift(slot, later) if most_later else slot
+        observation = self._observation(rows, own)
+        if self.recurrent:
+            length, order = self.recall + run - 1 + most_later, np.arange(len(slot))
+            places = order // run * length + self.recall - 1 + order % run + later
+            observation += (self._history(rows, slot[::run], length)._replace(places=places),)
+        elif self.recall:
+            observation += (self._history(rows, own, self.recall),)
+        return observation, None if rows.mask is None else rows.mask[own]
+
+    def _history(self, rows: Rows, slot: Int[Array, " runs"], length: int) -> History:
+        slots = self.shift(slot[:, None], 1 - self.recall + np.arange(length)[None])
+        flat = self._observation(rows, slots.ravel())
+        observation = tuple(x.reshape(*slots.shape, *x.shape[1:]) for x in flat)
+        follows = (~rows.first[slots]).astype(np.float32)
+        return History(observation, rows.action[slots], rows.reward[slots], follows)
+
+    def _observation(self, rows: Rows, slot: Int[Array, " batch"]) -> Observation:
+        return tuple(
             self._stacked(array, rows.first, slot) if leaf.stacked else array[slot]
             for leaf, array in zip(self.spaces.leaves, rows.observation, strict=True)
         )
-        return observation, None if rows.mask is None else rows.mask[slot]
 
     def _stacked(
         self, frames: Shaped[Array, "slots h w"], first: Bool[Array, " slots"], slot: Array
     ) -> Shaped[Array, "batch stack h w"]:
-        window = self.shift(slot[:, None], np.arange(1 - self.stack, 1)[None])
-        place = np.arange(self.stack)[None]
+        window = self.shift(slot[:, None], np.arange(1 - self.frames, 1)[None])
+        place = np.arange(self.frames)[None]
         episode_start = jnp.where(first[window], place, 0).max(-1, keepdims=True)
         return jnp.where((place >= episode_start)[..., None, None], frames[window], 0)

@@ -39,32 +39,42 @@ class Window:
     slots: Int[Array, "time+1 batch"]  # Of the states.
     ring: Ring
     rows: Rows
+    run: int = 1  # For a GRU, this many windows in a row begin at consecutive steps.
 
     @staticmethod
-    def of(ring: Ring, replay: Replay, first: Int[Array, " batch"], length: int) -> "Window":
+    def of(
+        ring: Ring, replay: Replay, first: Int[Array, " batch"], length: int, run: int = 1
+    ) -> "Window":
         """The rows from each of these slots on, across the ends of episodes."""
         rows, ahead = replay.rows, np.arange(-1, length)[:, None]
         slots = ring.shift(first[None], ahead)
         steps = slots[1:]
         real = ~rows.first[steps] & (ahead[1:] <= ring.later_rows(replay, first)[None])
         discount = ring.gamma * ~rows.terminated[steps]
-        return Window(rows.reward[steps], discount, real, slots, ring, rows)
+        return Window(rows.reward[steps], discount, real, slots, ring, rows, run)
 
     def at_states(
         self, function: Callable[[Observation, Mask, Array], Any], times: slice = slice(None)
     ) -> Any:
         """function(observation, mask, action taken) for batches of states, as [time, batch]."""
-        slots = self.slots[times]
+        slots, run = self.slots[times], 1
+        if self.ring.recurrent:  # A window's states share one pass of the GRU.
+            slots, run = slots.T, len(slots)
 
         def of_part(part: Int[Array, " states"]) -> Any:
-            return function(*decisions_in(self.ring, self.rows, part))
+            return function(*decisions_in(self.ring, self.rows, part, run))
 
         width = max(USUAL_LAYER, sum(leaf.width for leaf in self.ring.spaces.leaves))
         most = max(FEWEST_STATES, (MOST_ON_GPU if has_accelerator() else MOST_ON_CPU) // width)
         parts = -(-slots.size // most)
-        results = jax.lax.map(of_part, jnp.resize(slots, (parts, -(-slots.size // parts))))
-        in_a_row = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: slots.size], results)
-        return jax.tree.map(lambda x: x.reshape(*slots.shape, *x.shape[1:]), in_a_row)
+        size = -(-slots.size // (parts * run)) * run
+        results = jax.lax.map(of_part, jnp.resize(slots, (parts, size)))
+
+        def in_shape(x: Array) -> Array:
+            x = x.reshape(-1, *x.shape[2:])[: slots.size].reshape(*slots.shape, *x.shape[2:])
+            return x.swapaxes(0, 1) if self.ring.recurrent else x
+
+        return jax.tree.map(in_shape, results)
 
     def transitions(self, weight: Float[Array, " batch"]) -> Batch:
         """n-step transitions, each cut short at its episode's end or at the newest row."""
@@ -75,12 +85,13 @@ class Window:
         reward = (jnp.where(ahead < steps[None], self.reward, 0) * powers[:-1, None]).sum(0)
         last = ring.shift(self.slots[0], steps)
         discount = jnp.where(rows.terminated[last], 0, jnp.asarray(powers)[steps])
-        now = decisions_in(ring, rows, self.slots[0])
-        return Batch(*now, weight, reward, discount, *ring.state(rows, last))
+        now = decisions_in(ring, rows, self.slots[0], self.run)
+        after = ring.state(rows, self.slots[0], self.run, steps, n)
+        return Batch(*now, weight, reward, discount, *after)
 
 
 def decisions_in(
-    ring: Ring, rows: Rows, slots: Int[Array, " batch"]
+    ring: Ring, rows: Rows, slots: Int[Array, " batch"], run: int = 1
 ) -> tuple[Observation, Mask, Shaped[Array, "batch ..."]]:
     """The states in these slots, and the actions taken in them."""
-    return *ring.state(rows, slots), rows.action[ring.shift(slots, 1)]
+    return *ring.state(rows, slots, run), rows.action[ring.shift(slots, 1)]

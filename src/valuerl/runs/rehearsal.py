@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from valuerl.agents import memory
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import Losses, State
 from valuerl.agents.models import Acted, Model, Valuation
@@ -69,12 +70,21 @@ def _check_state(source: str, state: Any) -> None:
             raise UsageError(f"In the state from {source}, {name} is no array of numbers. {hint}")
 
 
+def _blank(model: Model, size: int) -> tuple[Model, Any]:
+    """The model and an observation to act by."""
+    a = model.architecture
+    seen = memory.empty(model, size) if a.memory else a.spaces.blank_step(size).observation
+    return memory.recalled(model, jax.tree.map(jnp.asarray, seen))
+
+
 def _rehearse_acting(algorithm: Algorithm, model: Model, source: str) -> None:
     size, spaces = algorithm.settings.num_envs, algorithm.spaces
     actor, exploration, *_ = request(algorithm, model, 0, 0)
     seen, carried = spaces.blank_step(size), first_carried(algorithm)
     how = unpacked(exploration[0], carried)
-    acted = jax.eval_shape(algorithm.act, actor, seen.observation, seen.mask, how)
+    acted = jax.eval_shape(
+        lambda x, *rest: algorithm.act(*_blank(x, size), *rest), actor, seen.mask, how
+    )
     _check_type(source, acted, Acted)
     _check_action(source, acted.action, spaces.blank_action(size))
     for field in ("entropy", "greedy"):
@@ -85,15 +95,19 @@ def _rehearse_acting(algorithm: Algorithm, model: Model, source: str) -> None:
 
 def _rehearse_policy(algorithm: Algorithm, model: Model, name: str) -> None:
     size, spaces = 3, algorithm.spaces
-    (observation, mask, *_), action = spaces.blank_step(size), spaces.blank_action(size)
-    noise, is_box = model.draw_noise(np.random.default_rng(0), size), spaces.actions.kind == "box"
+    mask, action = spaces.blank_step(size).mask, spaces.blank_action(size)
+    noise, is_box = (
+        model.draw_noise(np.random.default_rng(0), size),
+        spaces.actions.kind != "discrete",
+    )
 
-    def answers(model: Model, observation: Any, mask: Any, action: Any, noise: Any) -> Any:
+    def answers(model: Model, mask: Any, action: Any, noise: Any) -> Any:
+        model, observation = _blank(model, size)
         q = model.q_values(model.inputs(observation), *([action] if is_box else []))
         choice = model.choose(observation, mask, noise, model.architecture.soft, 0.0)
         return model.best_action(observation, mask), q, choice.action
 
-    best, q, chosen = jax.eval_shape(answers, model, observation, mask, action, noise)
+    best, q, chosen = jax.eval_shape(answers, model, mask, action, noise)
     _check_shape(f"{name}.values", q, (size,) if is_box else (size, spaces.actions.size))
     _check_action(f"{name}.best_action", best, action)
     _check_action(f"{name}.choose", chosen, action)
@@ -110,8 +124,12 @@ def _rehearse_loading(algorithm: Algorithm, model: Model, source: str) -> None:
         )
     if not model.architecture.network:
         return
-    seen = algorithm.spaces.blank_step(1)
-    act = jax.make_jaxpr(lambda x: x.best_action(seen.observation, seen.mask))
+
+    @jax.make_jaxpr
+    def act(model: Model) -> Any:
+        model, observation = _blank(model, 1)
+        return model.best_action(observation, algorithm.spaces.blank_step(1).mask)
+
     pairs = zip(act(model).consts, act(blank).consts, strict=True)
     if any((jnp.asarray(a) != jnp.asarray(b)).any() for a, b in pairs):
         raise UsageError(
@@ -138,7 +156,7 @@ def _update_once(learner: Learner, name: str, state: State, updates: Updates) ->
             replay, learner.deal(before, replay, updates.bits[:1], of_block)[1], 0
         )
     else:
-        batch = learner.batch(before, replay, slots, jnp.ones(size))
+        batch = learner.batch(before, replay, slots[:: learner.run], jnp.ones(size)[:: learner.run])
     if type(algorithm).update is Algorithm.update:
         _check_losses(f"{name}.loss", algorithm.loss(before, batch, now), size)
     result = algorithm.update(before, batch, now)

@@ -21,6 +21,7 @@ ALGORITHMS = {
     "td3": "td3:TD3",
     "tqc": "tqc:TQC",
     "lambda-ac": "lambda_ac:LambdaActorCritic",
+    "mixed-ac": "mixed_ac:MixedActorCritic",
 }
 
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
@@ -128,7 +129,7 @@ _AUTO: Recipe = {
     "n_step": 16,
     "learning_rate_decay": 0.02,
 }
-_AUTO_Q: Recipe = _AUTO | {"dueling": True, "advantage_learning": 0.8}
+_AUTO_Q: Recipe = _AUTO | {"dueling": True, "advantage_learning": 0.8, "share_parts": True}
 
 # What `auto` adds.
 AUTO: dict[Kind, Recipe] = {
@@ -173,6 +174,17 @@ AUTO: dict[Kind, Recipe] = {
     "box": {"builds_on": "lambda-ac", "keep": "recent", "eval_episodes": 5},
     "image-box": _AUTO
     | {"builds_on": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
+}
+
+# What a GRU changes in all those. Its batches are a few runs of steps, and so must be larger.
+_RECURRENT: Recipe = {"batch_size": 256, "steps_per_update": 32, "max_grad_norm": 10}
+_ON_IMAGES: Recipe = {"batch_size": 64, "steps_per_update": 8, "memory_span": 16}
+RECURRENT: dict[Kind, Recipe] = {
+    "vector": _RECURRENT,
+    "box": {"n_step": 32, "memory_size": 32},
+    "grid": _RECURRENT | {"batch_size": 128},
+    "image": _RECURRENT | _ON_IMAGES,
+    "image-box": _RECURRENT | _ON_IMAGES,
 }
 
 # What `auto` adds when nothing fixes its budget: the first one, and how far it may grow.

@@ -34,6 +34,13 @@ def _layers(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _memory(value: Any) -> Any:
+    text = str(value).strip().lower()
+    if text != "gru" and not (text.isdecimal() and int(text) <= 256):
+        raise ValueError("should be gru, or a number of steps up to 256")
+    return text if text == "gru" else int(text)
+
+
 def _named(code: Any) -> Any:
     if hasattr(code, "init") and hasattr(code, "update"):
         raise ValueError(
@@ -51,6 +58,7 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=0, le=1_000_000_000)]
 Size = Annotated[Whole, Field(ge=1, le=1_000_000_000)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+Memory = Annotated[Annotated[int, Field(ge=0, le=256)] | Literal["gru"], BeforeValidator(_memory)]
 Layers = Annotated[
     tuple[Annotated[Whole, Field(ge=1, le=16_384)], ...],
     BeforeValidator(_layers),
@@ -194,6 +202,12 @@ class Settings(BaseModel):
     )
     hidden: Layers = _setting((128, 128), "Network", "Widths of the hidden layers.")
     layer_norm: bool = _setting(False, "Network", "LayerNorm in each hidden layer.")
+    joint_actions: Size = _setting(
+        4096,
+        "Network",
+        "The most combinations of an action's parts that have a value each. Beyond, parts add up.",
+        le=4096,
+    )
     slim_images: bool = _setting(
         False,
         "Network",
@@ -201,6 +215,14 @@ class Settings(BaseModel):
     )
     layer_norm_images: bool = _setting(
         False, "Network", "LayerNorm over the channels, after each convolution."
+    )
+
+    memory: Memory = _setting(
+        0, "Memory", "How many of its last observations, actions and rewards it sees, or gru."
+    )
+    memory_size: Size = _setting(64, "Memory", "The width of each GRU.", le=4096)
+    memory_span: Size = _setting(
+        64, "Memory", "The earlier steps that a GRU reads before each that it learns from.", le=4096
     )
 
     prioritized: bool = _setting(False, "Priorities", "Replay transitions by their error.")
@@ -221,6 +243,11 @@ class Resolved(Settings):
     def round_length(self) -> int:
         """Steps of each environment in one round."""
         return max(1, self.round_steps // self.num_envs)
+
+    @property
+    def recall(self) -> int:
+        """The steps that learning reads for one state: its own, and those before it."""
+        return self.memory_span + 2 if self.memory == "gru" else self.memory
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have an effect, as JSON values."""

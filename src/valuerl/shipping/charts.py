@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from valuerl.policy import Policy
+from valuerl.policy import Episode, Policy
 from valuerl.shipping.nesting import nested
-from valuerl.spaces.actions import BoxActions, DiscreteActions
+from valuerl.spaces.actions import Actions, DiscreteActions, choices_of
 from valuerl.spaces.described import Step
 
 EnvActions = Shaped[np.ndarray, "1 ..."]
@@ -33,25 +33,37 @@ class Chart(NamedTuple):
 
 
 def charter(policy: Policy, names: Sequence[str]) -> Callable[[Step, EnvActions], Chart]:
-    """A function from a state and the action taken in it, each a batch of one, to their chart."""
-    actions = policy.spaces.actions
-    if isinstance(actions, BoxActions):
-        return partial(_components, policy, actions)
-    return _ValueBars(policy, actions, names)
+    """A function from a state and the action taken in it, each a batch of one, to their chart.
+
+    For a policy with memory, call it at every step.
+    """
+    actions, episode = policy.spaces.actions, policy.start()
+    is_joint = isinstance(actions, DiscreteActions) and not actions.factored
+    bars = _ValueBars(policy.spaces.choices, names) if is_joint else partial(_parts, actions)
+
+    def chart(now: Step, action: EnvActions) -> Chart:
+        nonlocal episode
+        episode = policy.start() if now.first[0] else episode
+        observation = nested(policy.spaces.leaves, policy.spaces.real(now.observation))
+        episode.act(observation, now.reward, action_mask=now.mask)
+        episode.took(actions.structured(action))
+        return bars(episode, now, action)
+
+    return chart
 
 
 class _ValueBars:
     """The best legal action fills its bar. From zero, all bars would look alike."""
 
-    def __init__(self, policy: Policy, actions: DiscreteActions, names: Sequence[str]) -> None:
-        self._policy, self._actions = policy, actions
+    def __init__(self, actions: DiscreteActions, names: Sequence[str]) -> None:
+        self._actions = actions
         labels = names if len(names) == actions.size else actions.env_actions.tolist()
         self._labels = [str(label) for label in labels]
         self._span = 0.0
 
-    def __call__(self, now: Step, action: EnvActions) -> Chart:
+    def __call__(self, episode: Episode, now: Step, action: EnvActions) -> Chart:
         actions = self._actions
-        q = self._policy.q_values(_observation(self._policy, now)).ravel().astype(float)
+        q = episode.q_values().ravel().astype(float)
         allowed = actions.legal(now.mask)
         legal = np.ones(actions.size, bool) if allowed is None else allowed[0]
         chosen = (actions.env_actions == action).reshape(actions.size, -1).all(1)
@@ -69,20 +81,37 @@ class _ValueBars:
         return Chart(f"Q-values{some}", bars)
 
 
-def _components(policy: Policy, actions: BoxActions, now: Step, action: EnvActions) -> Chart:
-    """Each bar runs from the middle of its component's range."""
-    (places,) = (actions.from_env(action) + 1) / 2
-    bars = [
-        Bar(f"action {i}", _number(value), min(place, 0.5), max(place, 0.5), "chosen")
-        for i, value, place in zip(range(MOST_BARS), action.flat, places, strict=False)
+def _parts(actions: Any, episode: Episode, now: Step, action: EnvActions) -> Chart:
+    """An amount's bar runs from the middle of its range, and a choice's from its first."""
+    values = action.ravel()
+    spans: list[Any] = []
+    if choices := choices_of(actions):
+        shares = (values[: len(choices.sizes)] - choices.starts + 1) / choices.sizes
+        spans += [(f"{x:.0f}", 0, share) for x, share in zip(values, shares, strict=False)]
+    if actions.kind != "discrete":
+        amounts = values[len(spans) :]
+        (places,) = (actions.amounts.from_env(amounts) + 1) / 2
+        spans += [(_number(x), *sorted((at, 0.5))) for x, at in zip(amounts, places, strict=True)]
+    labelled = zip(_labels(actions, len(spans)), spans[:MOST_BARS], strict=False)
+    bars = [Bar(label, text, start, end, "chosen") for label, (text, start, end) in labelled]
+    if actions.kind == "discrete":
+        q = episode.q_values()[0]
+        gaps = actions.features(actions.from_env(action))[0] @ (q.max() - q)
+        value = q.max() - gaps
+    else:
+        value = episode.q_values(actions.structured(action)).item()
+    some = f", first {MOST_BARS} of {len(spans):,}" if len(spans) > MOST_BARS else ""
+    return Chart(f"Q-value {_number(value)}{some}", bars)
+
+
+def _labels(actions: Actions, count: int) -> list[str]:
+    if not actions.nest:
+        return [f"action {i}" for i in range(count)]
+    return [
+        ".".join(map(str, field.path + index))
+        for field in sorted(actions.nest.fields, key=lambda field: field.is_box)
+        for index in np.ndindex(field.space.shape if np.prod(field.space.shape) != 1 else ())
     ]
-    q = policy.q_values(_observation(policy, now), action).item()
-    some = f", first {MOST_BARS} of {actions.size:,}" if actions.size > MOST_BARS else ""
-    return Chart(f"Q-value {_number(q)}{some}", bars)
-
-
-def _observation(policy: Policy, now: Step) -> Any:
-    return nested(policy.spaces.leaves, policy.spaces.real(now.observation))
 
 
 def _number(value: float) -> str:

@@ -81,7 +81,7 @@ class _FilmedPool(SerialPool):
         self.frames, self.complete = 0, True
         self._camera, self._add_frame = camera, add_frame
         self._stride, self._most_frames = stride, most_frames
-        self._chart_of = charter(policy, camera.action_names)
+        self._chart_of, self._has_memory = charter(policy, camera.action_names), policy.has_memory
         self._episode, self._playing = 0, False
 
     def step(self, actions: np.ndarray, active: Sequence[int] | None = None) -> None:
@@ -89,8 +89,10 @@ class _FilmedPool(SerialPool):
             self._episode, self._playing = self._episode + 1, True
             self._steps, self._score = 0, 0.0
             return super().step(actions, active)
-        if self.complete and self._steps % self._stride == 0:
+        is_shown = self._steps % self._stride == 0
+        if self.complete and (is_shown or self._has_memory):
             self._chart = self._chart_of(self.now, actions)
+        if self.complete and is_shown:
             self._shoot()
         super().step(actions, active)
         self._steps, self._score = self._steps + 1, self._score + self.now.reward[0]

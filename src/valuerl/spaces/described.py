@@ -1,14 +1,16 @@
 """Both spaces of an environment, and the record of one step in it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from valuerl.arrays import Array, Observation
-from valuerl.spaces.actions import Actions, DiscreteActions
+from valuerl.spaces.action_spaces import with_choices
+from valuerl.spaces.actions import Actions, choices_of
 from valuerl.spaces.observations import Leaf
 
 MASK_KEY = "action_mask"  # In `info`, or in a Dict observation.
@@ -42,6 +44,24 @@ class Spaces:
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.leaves)
 
+    @cached_property
+    def choices(self) -> Any:
+        """The discrete parts of the actions, which a mask is about, or None."""
+        return choices_of(self.actions)
+
+    @cached_property
+    def mask_leaves(self) -> list[int]:
+        """Those that hold the mask, in the order of the action's parts."""
+        fields = self.actions.nest.fields if self.actions.nest else []
+
+        def place(leaf: int) -> int:
+            path = self.leaves[leaf].path[1:]
+            return next((i for i, x in enumerate(fields) if path[: len(x.path)] == x.path), 0)
+
+        return sorted(
+            (i for i, x in enumerate(self.leaves) if x.path[:1] == (MASK_KEY,)), key=place
+        )
+
     def real(self, observation: Observation) -> Observation:
         """A pool's observation with its origins added back, as `Policy.act` takes it."""
         return tuple(leaf.real(x) for leaf, x in zip(self.leaves, observation, strict=True))
@@ -51,9 +71,8 @@ class Spaces:
         if not self.mask_in_observation:
             return None
         parts = [
-            x.reshape(-1, math.prod(leaf.shape)) != 0
-            for leaf, x in zip(self.leaves, observation, strict=True)
-            if leaf.path[0] == MASK_KEY
+            observation[i].reshape(-1, math.prod(self.leaves[i].shape)) != 0
+            for i in self.mask_leaves
         ]
         return parts[0].__array_namespace__().concat(parts, axis=1)
 
@@ -61,12 +80,11 @@ class Spaces:
         self, mask: Bool[Array, "batch flags"], terminated: Array, truncated: Array
     ) -> Bool[Array, "batch flags"]:
         """Where an episode has ended, no action follows, and its mask may well allow none."""
-        stuck = ~self.actions.legal(mask).any(-1)  # type: ignore[union-attr]
+        stuck = ~self.choices.allows_any(mask)
         return mask | (terminated | (truncated & stuck))[:, None]
 
     def blank_step(self, *batch: int, stored: bool = False) -> Step:
         """Arrays to write steps into. If `stored`, a frame stack has only its newest frame."""
-        actions = self.actions
         return Step(
             observation=tuple(
                 np.zeros(
@@ -74,7 +92,7 @@ class Spaces:
                 )
                 for leaf in self.leaves
             ),
-            mask=np.ones((*batch, sum(actions.sizes)), bool) if actions.masked else None,
+            mask=np.ones((*batch, self.choices.width), bool) if self.actions.masked else None,
             reward=np.zeros(batch),
             terminated=np.zeros(batch, bool),
             truncated=np.zeros(batch, bool),
@@ -82,9 +100,7 @@ class Spaces:
         )
 
     def blank_action(self, *batch: int) -> Shaped[np.ndarray, "..."]:
-        if isinstance(self.actions, DiscreteActions):
-            return np.zeros(batch, np.int32)
-        return np.zeros((*batch, self.actions.size), np.float32)
+        return self.actions.blank(*batch)
 
     def fault(self, step: Step) -> str | None:
         """What is wrong with a batch of steps, if anything."""
@@ -93,7 +109,7 @@ class Spaces:
         for leaf, batch in zip(self.leaves, step.observation, strict=True):
             if fault := leaf.fault(batch):
                 return fault
-        if self.actions.masked and not self.actions.legal(step.mask).any(-1).all():  # type: ignore[union-attr]
+        if self.actions.masked and not self.choices.allows_any(step.mask).all():
             return "the action mask leaves no legal action, yet the episode has not ended"
         return None
 
@@ -113,10 +129,10 @@ class Spaces:
             if leaf.scale != given.scale:
                 return f"it expects {leaf.name} up to {leaf.scale:g}, not up to {given.scale:g}"
         actions = other.actions
-        if isinstance(actions, DiscreteActions) and isinstance(self.actions, DiscreteActions):
+        if own := self.choices:
             # A mask in the observation is there for any policy, whether it heeds it or not.
             masked = self.actions.masked if other.mask_in_observation else actions.masked
-            actions = replace(actions, dtype=self.actions.dtype, masked=masked)
+            actions = with_choices(actions, dtype=own.dtype, masked=masked, factored=own.factored)
         if self.actions != actions:
             return f"it expects {self.actions}, and the environment has {other.actions}"
         return None

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Shaped, UInt32
 
+from valuerl.agents import memory
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.models import Acted, Exploration, Model
 from valuerl.arrays import Array, Mask, Observation
@@ -70,11 +71,39 @@ def first_carried(algorithm: Algorithm) -> Any:
     return jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], size, 0), algorithm.carried())
 
 
+def first_kept(algorithm: Algorithm) -> Any:
+    """All that lasts from one step to the next: what the algorithm carries, and any memory."""
+    if not algorithm.settings.memory:
+        return first_carried(algorithm)
+    rng = np.random.default_rng(0)
+    actor = algorithm.acting_model(algorithm.create_model(rng), 0, rng)
+    return first_carried(algorithm), memory.empty(actor, algorithm.settings.num_envs)
+
+
 def unpacked(exploration: Float[Array, "envs n"], carried: Any) -> Exploration:
     return Exploration(exploration[:, :1], exploration[:, 1:2], exploration[:, 2:], carried)
 
 
 def act(
+    algorithm: Algorithm,
+    actor: Model,
+    observation: Observation,
+    mask: Mask,
+    first: Bool[Array, " envs"] | None,
+    reward: Float[Array, " envs"] | None,
+    exploration: Float[Array, "envs n"],
+    kept: Any,
+) -> Acted:
+    """Its `carried` is what is `kept` for the next step."""
+    if not algorithm.settings.memory:
+        return _act(algorithm, actor, observation, mask, first, exploration, kept)
+    seen = memory.advanced(actor, kept[1], observation, reward, first)
+    acted = _act(algorithm, *memory.recalled(actor, seen), mask, first, exploration, kept[0])
+    seen = memory.having_taken(actor.architecture, seen, acted.action)
+    return acted._replace(carried=(acted.carried, seen))
+
+
+def _act(
     algorithm: Algorithm,
     actor: Model,
     observation: Observation,
@@ -92,7 +121,8 @@ def act(
     if acted.entropy is None:
         acted = acted._replace(entropy=jnp.full(len(exploration), jnp.nan))
     if acted.greedy is None and algorithm.spaces.actions.kind == "discrete":
-        return acted._replace(greedy=acted.action == actor.best_action(observation, mask))
+        is_best = acted.action == actor.best_action(observation, mask)
+        return acted._replace(greedy=is_best.reshape(len(exploration), -1).all(1))
     return (
         acted._replace(greedy=np.zeros(len(exploration), bool)) if acted.greedy is None else acted
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.models import Model
@@ -18,7 +18,7 @@ from valuerl.networks.pytree import from_named, to_named
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
 from valuerl.training.axis import RunAxis
-from valuerl.training.collection import Request, Trajectory, act, first_carried
+from valuerl.training.collection import Request, Trajectory, act, first_kept
 
 
 class Carry(NamedTuple):
@@ -26,6 +26,7 @@ class Carry(NamedTuple):
     observation: Observation  # After an ending, the next episode's first.
     ended: Bool[Array, " envs"]
     carried: Any
+    reward: Float[Array, " envs"] | None  # For memory.
 
 
 class CompiledCollector:
@@ -35,6 +36,7 @@ class CompiledCollector:
         self._round, self._begin = axis.compile(self._scan), jax.jit(self._reset)
         self._seeds: dict[int, int] = {}
         self._carry: Any = None
+        self._first_kept = first_kept(algorithm)
 
     def join(self, run: int, seed: int, source: object, closing: ExitStack) -> None:
         self._seeds[run] = seed
@@ -75,7 +77,8 @@ class CompiledCollector:
         keys = jax.random.split(jax.random.wrap_key_data(key), self._size)
         observation, state = jax.vmap(self._env.reset, (0, None))(keys, self._params)
         ended = jnp.ones(self._size, bool)
-        return Carry(state, self._leaves(observation), ended, first_carried(self._algorithm))
+        reward = jnp.zeros(self._size) if self._algorithm.settings.memory else None
+        return Carry(state, self._leaves(observation), ended, self._first_kept, reward)
 
     def _scan(
         self, carry: Carry, actor: Model, exploration: Array, key: Array
@@ -90,12 +93,12 @@ class CompiledCollector:
     ) -> tuple[Carry, Trajectory]:
         """gymnax resets in the step that ends an episode. The replay wants a row for each."""
         mask = self._spaces.observed_mask(carry.observation)
-        acted = act(
-            self._algorithm, actor, carry.observation, mask, None, exploration, carry.carried
-        )
+        seen = carry.observation, mask, None, carry.reward
+        acted = act(self._algorithm, actor, *seen, exploration, carry.carried)
+        action = self._spaces.actions.structured(self._spaces.actions.to_env(acted.action))
         step = jax.vmap(self._env.step, (0, 0, 0, None))
         observation, state, reward, terminated, truncated, info = step(
-            keys, carry.state, self._spaces.actions.to_env(acted.action), self._params
+            keys, carry.state, action, self._params
         )
 
         def unless_resetting(stepped: Any, held: Any) -> Any:
@@ -113,6 +116,7 @@ class CompiledCollector:
         if (mask := self._spaces.observed_mask(row.observation)) is not None:
             row = row._replace(mask=self._spaces.final_mask(mask, row.terminated, row.truncated))
         state, observation = unless_resetting((state, self._leaves(observation)), carry[:2])
-        carried = unless_resetting(acted.carried, first_carried(self._algorithm))
+        carried = unless_resetting(acted.carried, self._first_kept)
         ended = row.terminated | row.truncated
-        return Carry(state, observation, ended, carried), Trajectory(*acted[:3], row)
+        reward = None if carry.reward is None else row.reward
+        return Carry(state, observation, ended, carried, reward), Trajectory(*acted[:3], row)

@@ -20,7 +20,7 @@ from valuerl.networks.pytree import from_named, to_named
 from valuerl.seeds import Stream
 from valuerl.spaces.described import Spaces
 from valuerl.training.axis import RunAxis
-from valuerl.training.collection import Request, Trajectory, act, first_carried
+from valuerl.training.collection import Request, Trajectory, act, first_kept
 
 
 class HostCollector:
@@ -28,7 +28,7 @@ class HostCollector:
         self._settings, self._spaces, self._axis = algorithm.settings, algorithm.spaces, axis
         self._pools: dict[int, Pool] = {}
         self._seeds: dict[int, EpisodeSeeds] = {}
-        self._carried = axis.stack({0: first_carried(algorithm)})
+        self._carried = axis.stack({0: first_kept(algorithm)})
 
         def packed_act(structure: Any, weights: list[Array], seen: Any, *how: Any) -> Any:
             *columns, carried = act(algorithm, structure.unflatten(weights), *seen, *how)
@@ -53,7 +53,10 @@ class HostCollector:
         going = {run: _Recorder(self._pools[run], self._spaces, x) for run, x in requests.items()}
         outcomes: dict[int, Any] = {run: recorder.trajectory for run, recorder in going.items()}
         nows = {run: self._pools[run].now for run in requests}
-        seen = {r: (x.observation, x.mask, x.first if carries else None) for r, x in nows.items()}
+        seen = {
+            run: (x.observation, x.mask, *((x.first, x.reward) if carries else (None, None)))
+            for run, x in nows.items()
+        }
         for t, how in enumerate(np.moveaxis(exploration, -3, 0)):
             packed, self._carried = self._act(
                 structure, weights, axis.stack(seen), how, self._carried
@@ -75,6 +78,7 @@ class HostCollector:
             "traces": np.array([trace[:3] for trace in traces], np.int64),
             "position": np.array(self._seeds[run].position),
             "ended": now.terminated | now.truncated,
+            **({} if self._carried is None else {"first": now.first, "reward": now.reward}),
             **{f"actions.{i}": t.actions for i, t in enumerate(traces) if t.actions is not None},
             **to_named(self._axis.pick(self._carried, run), "carried."),
         }
@@ -88,6 +92,9 @@ class HostCollector:
         self._carried = self._axis.put(self._carried, run, carried)
         self.restart(run, int(snapshot["position"]))
         continued = np.array(self._pools[run].restore(traces, position))
+        if "first" in snapshot:  # Acting reads these, and replaying an episode doesn't set both.
+            now = self._pools[run].now
+            now.first[:], now.reward[:] = snapshot["first"], snapshot["reward"]
         return int((~continued & ~snapshot["ended"]).sum())
 
     def restart(self, run: int, position: int) -> None:

@@ -24,6 +24,7 @@ from valuerl.training import schedules
 from valuerl.training.units import having_seen, recentred
 
 LEAST_ERROR = 1e-6  # Keeps every transition's priority above 0.
+GRU_RUN = 32  # Consecutive transitions in a batch, which share the cost of their history.
 Sums = Float[Array, " figures"]  # Over the updates: the loss, the mean Q, and the algorithm's own.
 
 
@@ -47,13 +48,15 @@ class Learner:
     @cached_property
     def source(self) -> StepSource:
         s, spaces = self.algorithm.settings, self.algorithm.spaces
+        memory = s.recall, s.memory == "gru"
         if self.algorithm.source == "rollout":
-            return Rollout(Ring(spaces, s.round_length * s.num_envs, s.num_envs, s.gamma))
+            size = s.round_length * s.num_envs
+            return Rollout(Ring(spaces, size, s.num_envs, s.gamma, Uniform, *memory))
         # No larger than the budget can fill, though half of the rows could be resets.
         most_rows = 2 * (max(s.steps, s.steps_cap) + (s.round_length + 1) * s.num_envs)
         size = min(s.replay_size, 1 << most_rows.bit_length())  # Like budgets share a compilation.
         sampler = Prioritized if s.prioritized else Recent if s.favor_recent else Uniform
-        ring = Ring(spaces, size, s.num_envs, s.gamma, sampler)
+        ring = Ring(spaces, size, s.num_envs, s.gamma, sampler, *memory)
         return Replayed(ring, s.n_step)
 
     @property
@@ -65,6 +68,12 @@ class Learner:
         has_returns = type(self.algorithm).returns is not Algorithm.returns
         is_fresh = self.algorithm.source == "rollout"
         return has_returns and (is_fresh or self.algorithm.settings.trace > 0)
+
+    @property
+    def run(self) -> int:
+        if self.takes_lessons or not self.ring.recurrent:
+            return self.source.run
+        return min(GRU_RUN, max(1, self.algorithm.settings.batch_size // 4))
 
     def plan(
         self,
@@ -95,7 +104,14 @@ class Learner:
         return state, replay, jnp.where(jnp.isfinite(weights).all(), sums, jnp.nan)
 
     def batch(self, state: State, replay: Replay, slots: Array, weight: Array) -> Any:
-        window = Window.of(self.ring, replay, slots, self.source.window_length)
+        """For a GRU, each of the slots stands for a run of steps."""
+        size, run = self.algorithm.settings.batch_size, self.run
+        if run > 1:
+            ahead, firsts = np.arange(size) % run, jnp.repeat(slots, run)[:size]
+            slots = self.ring.shift(firsts, ahead)
+            real = ~replay.rows.first[slots] & (ahead <= self.ring.later_rows(replay, firsts))
+            weight = jnp.repeat(weight, run)[:size] * _weight_of(real)
+        window = Window.of(self.ring, replay, slots, self.source.window_length, run)
         return self.algorithm.batch_of(state, self._rewarded(state, window), weight)
 
     def deal(self, state: State, replay: Replay, bits: Bits, now: Now) -> tuple[State, Any]:
@@ -109,7 +125,8 @@ class Learner:
 
     def lesson(self, replay: Replay, dealt: Any, index: Array) -> Lesson:
         slots, real, target = jax.tree.map(lambda x: x[index], dealt)
-        return Lesson(*decisions_in(self.ring, replay.rows, slots), _weight_of(real), target)
+        decisions = decisions_in(self.ring, replay.rows, slots, self.run)
+        return Lesson(*decisions, _weight_of(real), target)
 
     def _rewarded(self, state: State, window: Window) -> Window:
         return replace(window, reward=self.algorithm.rewards(state, window))
@@ -118,13 +135,18 @@ class Learner:
         self, state: State, replay: Replay, updates: Updates, sums: Sums
     ) -> tuple[State, Replay, Sums]:
         def draw(sampler: Any, index: Array) -> tuple[Array, Array]:
-            return sampler.draw(updates.bits[index], updates.now.importance_exponent[index])
+            return sampler.draw(
+                updates.bits[index, :: self.run], updates.now.importance_exponent[index]
+            )
 
         def update(index: Array, carry: Any) -> Any:
             state, sampler, (slots, weight), sums = carry
             batch = self.batch(state, replay, slots, weight)
             state, losses = self.algorithm.update(state, batch, updates.at(index))
             errors = jnp.sqrt(abs(losses.td)) if losses.errors is None else losses.errors
+            if self.run > 1:  # A run is drawn by its first step, and for its largest error.
+                weight, runs = batch.weight, np.arange(len(errors)) // self.run
+                errors = jax.ops.segment_max(errors * (weight > 0), runs, len(slots))
             priorities = (errors / state.model.scale + LEAST_ERROR) ** exponent
             sampler = sampler.reprioritized(slots, priorities)
             # Each update draws for the next. Were the tree read before writing, XLA would copy it.

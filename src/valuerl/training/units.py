@@ -38,6 +38,9 @@ def having_seen(
     a, old = state.model.architecture, state.model.units
     scalers = tuple(map(updated_scaler, a.leaves, state.model.scalers, a.as_read(rows.observation)))
     model = replace(state.model, scalers=scalers)
+    if model.recall:
+        seen = rows.observation, rows.reward, rows.first
+        model = replace(model, recall=model.recall.updated(a.spaces.leaves, *seen))
     if old is None:
         return state._replace(model=model)
     new = old.updated(rows.reward.ravel(), ~rows.first.ravel(), horizon)
