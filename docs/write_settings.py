@@ -33,11 +33,11 @@ builds on.
 DEFAULTS = """
 ## Defaults
 
-Defaults follow from the spaces, never from the environment's name. With a Box among its actions a task is
-*image-box* if it has an image, and else *box*. Otherwise *image* has an image of 36×36 or more,
-*grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations and no memory, and *vector* is the
-rest. Atari also defaults to `clip_rewards` and its id's `sticky_actions`, and MinAtar to
-`sticky_actions` 0.1.
+Defaults follow from the spaces, never from the environment's name. With a Box among its actions a
+task is *image-box* if it has an image, and else *box*. Otherwise *image* has an image of 36×36 or
+more, *grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations and no memory,
+and *vector* is the rest. Atari also defaults to `clip_rewards` and its id's `sticky_actions`, and
+MinAtar to `sticky_actions` 0.1.
 Percentages are shares of `steps`. The default warm-up is at most half of `steps`.
 """
 

@@ -165,7 +165,7 @@ def test_cost_grows_with_the_sum_of_the_parts():
         (Dict(), "auto", "is empty"),
         (MultiBinary(20), "rainbow", "rainbow needs a value for each"),
         (MultiBinary(20), "discrete-sac", "more than 4,096 combinations"),
-        (MIXED, "sac", "can't mix discrete and Box parts"),
+        (MIXED, "sac", "sac needs Box actions, and these are mixed"),
         (MIXED, "dqn", "Use mixed-ac or auto"),
         (AMOUNTS, "mixed-ac", "both discrete and Box parts"),
     ],

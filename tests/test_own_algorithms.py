@@ -27,7 +27,7 @@ from pytest import approx
 
 import valuerl
 from valuerl.agents.catalog import built_in
-from valuerl.agents.models import Acted, BoxModel
+from valuerl.agents.models import Acted
 from valuerl.agents.q_learning import QModel
 from valuerl.agents.rules import DQN, SoftQ
 from valuerl.runs.plan import plan_new
@@ -38,7 +38,8 @@ BRIEF = TINY | {"steps": 200, "eval_every": 0, "final_episodes": 1, "eval_max_st
 
 
 def env_for(algorithm):
-    return "Pendulum-v1" if issubclass(algorithm.learns, BoxModel) else "CartPole-v1"
+    others = {"box": "Pendulum-v1", "mixed": "parts:Market-v0"}
+    return others.get(algorithm.learns.takes, "CartPole-v1")
 
 
 def heir_of(parent, **members):

@@ -38,6 +38,8 @@ Indices = Int[Array, "batch ..."]
 class MixedModel(AveragedActorCritic):
     chooser: Network
 
+    takes: ClassVar = "mixed"
+
     @classmethod
     def create_networks(
         cls, a: Any, network: MakeNetwork, rng: np.random.Generator

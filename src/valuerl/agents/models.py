@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self, get_type_hints
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_type_hints
 
 import jax
 import jax.numpy as jnp
@@ -142,6 +142,8 @@ class Model:
     critics: tuple[Network, ...]
     recall: Recall | None = field(default=None, kw_only=True)
 
+    takes: ClassVar[str | None] = None  # The kind of actions, if only one.
+
     @classmethod
     def architecture_class(cls) -> type[Architecture]:
         return get_type_hints(cls)["architecture"]
@@ -242,6 +244,8 @@ class Model:
 class DiscreteModel(Model):
     """Where actions are factored, `actions` stands for [parts, choices], and values add up."""
 
+    takes: ClassVar = "discrete"
+
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
         """What the greedy policy maximises."""
         return self.values(inputs).centred
@@ -299,6 +303,8 @@ class BoxModel(Model):
     """Its critics read an action in [−1, 1] beside the observation."""
 
     actor: Network
+
+    takes: ClassVar = "box"
 
     def judged_by(self, critic: Network, inputs: Inputs, action: Array) -> Valuation:
         column, steps_left = self.estimate(critic, inputs, action)

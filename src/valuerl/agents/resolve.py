@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from valuerl.agents import catalog
 from valuerl.agents.algorithm import Algorithm, Condition, Setup
-from valuerl.agents.mixed_ac import MixedModel
-from valuerl.agents.models import BoxModel, DiscreteModel
 from valuerl.agents.optimizers import Optimizer, by_optax_name, takes_adam_epsilon
 from valuerl.errors import UsageError, blaming, unknown
 from valuerl.networks.convolution import has_large_images
@@ -18,6 +16,11 @@ from valuerl.spaces.action_spaces import MOST_JOINT, with_choices
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.observations import MAX_INPUTS
 
+ACTIONS = {  # As needed, as found, and an algorithm for them.
+    "discrete": ("discrete actions", "discrete", "discrete-sac"),
+    "box": ("Box actions", "a Box", "sac"),
+    "mixed": ("actions with both discrete and Box parts", "mixed", "mixed-ac"),
+}
 FACTORING = "to auto, mixed-ac and the rules without a distribution, such as ddqn"
 
 
@@ -249,16 +252,9 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
 
 
 def _check_actions(kind: type[Algorithm], algo: str, spaces: Spaces) -> None:
-    if (spaces.actions.kind == "mixed") != issubclass(kind.learns, MixedModel):
-        if spaces.actions.kind == "mixed":
-            raise UsageError(f"{algo} can't mix discrete and Box parts. Use mixed-ac or auto.")
-        raise UsageError(f"{algo} needs actions with both discrete and Box parts. Use auto.")
-    if spaces.actions.kind == "box" and issubclass(kind.learns, DiscreteModel):
-        raise UsageError(f"{algo} needs discrete actions, and these are a Box. Use sac or auto.")
-    if spaces.actions.kind == "discrete" and issubclass(kind.learns, BoxModel):
-        raise UsageError(
-            f"{algo} needs Box actions, and these are discrete. Use discrete-sac or auto."
-        )
+    if (takes := kind.learns.takes) and takes != (found := spaces.actions.kind):
+        (needed, *_), (_, these, other) = ACTIONS[takes], ACTIONS[found]
+        raise UsageError(f"{algo} needs {needed}, and these are {these}. Use {other} or auto.")
 
 
 def _faults(algorithm: Algorithm, task: Task) -> Iterator[str]:
