@@ -38,7 +38,7 @@ RUNGS = {
     "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000),
     "pong": Rung("ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=3),
 }
-FIRST_SEED = 700
+FIRST_SEED = 800
 MOST_STEPS = 512_000  # A seed is then given up. The cap changes nothing before it.
 STAGES = ("seeds", "peer_seeds", "times", "peer_scores")
 

@@ -190,7 +190,7 @@ def climb(library, env, algo, seed, score, steps, most_steps):
 
 
 def ppo_climb(env, seed, score, steps):
-    """The CPU seconds of learning, the steps and the score. With no Zoo entry, PPO's defaults."""
+    """The CPU seconds but for evaluating, the steps and the score. With no Zoo entry, PPO's defaults."""
     size, options = RECURRENT_PPO.get(env, (8, {"n_steps": 256}))
     envs = VecNormalize(make_envs(env, size), gamma=options.get("gamma", 0.99))
     if env in RECURRENT_PPO:
@@ -201,7 +201,7 @@ def ppo_climb(env, seed, score, steps):
     else:
         model = import_module("stable_baselines3").PPO("MlpPolicy", envs, seed=seed, **options)
     scored = VecNormalize(make_envs(env, FINAL_EPISODES), training=False, norm_reward=False)
-    seconds, started, seen = 0.0, time.process_time(), -np.inf
+    seconds, started, seen = 0.0, 0.0, -np.inf
 
     def goes_on(*_):
         nonlocal seconds, started, seen

@@ -1,7 +1,7 @@
 """Memory, and actions with many parts: the time to a score beside PPO's, and the cost of each.
 
-Ours is the whole command's time, and our score is on fresh episodes. The peer's time leaves out
-its start and its evaluations, and ends at the first evaluation that has the score.
+Times are CPU seconds of the whole process, and our score is on fresh episodes. The peer's time
+leaves out its evaluations, and ends at the first one that has the score.
 """
 
 import argparse
@@ -54,7 +54,10 @@ def climb(env, score, memory, seed):
     with tempfile.TemporaryDirectory() as run:
         started, words = cpu_seconds(), ("--seed", seed, "--memory", memory, "--out", run)
         result, _ = valuerl("train", env, f"--stop-score={score}", *words)
-        seconds, scored = cpu_seconds() - started, valuerl("evaluate", run, "--episodes", 200)[0]
+        seconds, scored = (
+            cpu_seconds() - started,
+            valuerl("evaluate", run, "--env", env, "--episodes", 200)[0],
+        )
     return seconds, result["steps"], scored["mean_return"]
 
 

@@ -50,19 +50,20 @@ class Tanks(Known):
 
     def __init__(self, parts=10):
         self.observation_space = spaces.Box(-5, 5, (parts,))
-        self.action_space = spaces.MultiDiscrete([5] * parts, start=[-2] * parts)
+        self.action_space = spaces.MultiDiscrete([5] * parts)
 
     def first(self):
         return super().first().round()
 
     def following(self, levels, valves):
-        return np.float32(levels + valves + self.np_random.integers(-1, 2, len(levels))).clip(-5, 5)
+        chance = self.np_random.integers(-1, 2, len(levels))
+        return np.float32(levels + (valves - 2) + chance).clip(-5, 5)
 
     def pay(self, levels, valves):
         return -abs(levels).sum()
 
     def best(self, levels):
-        return (-levels).clip(-2, 2).astype(int)
+        return (2 - levels).clip(0, 4).astype(int)
 
 
 class Switches(Known):

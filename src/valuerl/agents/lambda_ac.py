@@ -112,7 +112,7 @@ class LambdaActorCritic(DelayedActorCritic):
         "damp_spikes": True,
         "center_rewards": True,
         "trace": 0.7,
-        "trace_tolerance": 3.0,
+        "trace_tolerance": 12.0,
         "n_step": 8,
         "tau": 0.04,
         "favor_recent": True,
