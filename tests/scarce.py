@@ -6,7 +6,7 @@ import pytest
 
 # gymnax forbids the newest Gymnasium, and the others lack wheels for some Pythons or processors.
 SCARCE = {"Box2D", "ale_py", "envpool", "gymnax", "jax2onnx", "onnx", "onnxruntime", "ray"}
-SCARCE |= {"flax"}
+SCARCE |= {"flax", "minari"}
 SKIPPED = "valuerl/skipped"
 
 

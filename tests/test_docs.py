@@ -43,7 +43,8 @@ def test_commands_parse_studies_check_and_links_lead_somewhere():
         for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
             if line.startswith("valuerl "):
                 words = shlex.split(line, comments=True)[1:]
-                assert "--help" in words or build_parser(words)[0].parse_args(words).target
+                parsed = "--help" in words or build_parser(words)[0].parse_args(words)
+                assert parsed is True or parsed.target or parsed.data
         for text in blocks(page, "toml"):
             assert Agenda(read_study(tomllib.loads(text))).manifest.runs
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

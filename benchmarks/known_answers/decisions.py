@@ -78,35 +78,42 @@ class Decision(gym.Env):
         return states, rewards, sparse.csr_array((chances, places), (len(rewards), len(states)))
 
     @classmethod
-    def worth(cls, act):
-        """The exact expected return of a policy."""
+    def worth(cls, act, careless=0.0):
+        """The exact expected return of a policy, with a share of its actions `careless`."""
         states, rewards, moves = cls._tables()
         rows = np.arange(len(states)) * cls.actions + [act(np.float32(s)) for s in states]
         values = np.zeros(len(states))
         for _ in range(cls.days):
-            values = rewards[rows] + moves[rows] @ values
+            q = rewards + moves @ values
+            values = (1 - careless) * q[rows] + careless * q.reshape(len(states), -1).mean(1)
         return values[states.index(cls.start)]
 
     @classmethod
     def optimum(cls):
-        """Of the best policy for the long run: the day is no part of the observation."""
+        return cls.worth(cls.expert())
+
+    @classmethod
+    @cache
+    def expert(cls):
+        """The best policy for the long run: the day is no part of the observation."""
         states, rewards, moves = cls._tables()
         q = np.zeros((len(states), cls.actions))
         for _ in range(3000):
             q = (rewards + moves @ q.max(1)).reshape(q.shape)
         best = dict(zip(states, q.argmax(1), strict=True))
-        return cls.worth(lambda state: best[tuple(state.tolist())])
+        return lambda state: best[tuple(state.tolist())]
 
 
 class Inventory(Decision):
     """Stock and units on their way. Orders come in threes, and one day in 20 has a rush."""
 
     levels, actions, start, days = (range(61), range(0, 31, 3)), 11, (25, 0), 100
+    busy = 1.0  # Multiplies the demand.
 
     @classmethod
     def outcomes(cls, state, action):
         stock, arriving = state
-        for demand, p in mixed((0.95, 5), (0.05, 20)):
+        for demand, p in mixed((0.95, 5 * cls.busy), (0.05, 20 * cls.busy)):
             shelf, missed = max(0, stock - demand), max(0, demand - stock)
             dollars = 40 * (demand - missed) - 4 * shelf - 300 * missed - (100 if action else 0)
             yield p, dollars, (min(60, shelf + arriving), 3 * action)
@@ -115,6 +122,10 @@ class Inventory(Decision):
     def rule(state):
         """At the reorder point for 95% service, top up by the economic order quantity."""
         return min(10, round((46 - sum(state)) / 3)) if sum(state) < 30 else 0
+
+
+class BusierInventory(Inventory):
+    busy = 1.6
 
 
 class Staffing(Decision):
@@ -186,5 +197,5 @@ class Pricing(Decision):
         return 3
 
 
-for task in (Inventory, Staffing, Maintenance, Pricing):
+for task in (Inventory, BusierInventory, Staffing, Maintenance, Pricing):
     gym.register(f"{task.__name__}-v0", task)

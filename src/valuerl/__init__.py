@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from valuerl.runs.api import resume as resume
     from valuerl.runs.api import train as train
     from valuerl.shipping.export import export as export
+    from valuerl.shipping.record import record as record
     from valuerl.shipping.watch import watch as watch
     from valuerl.studies.api import study as study
 
@@ -44,6 +45,7 @@ _HOMES = {
     "export": "shipping.export",
     "load": "policy",
     "make_env": "envs.source",
+    "record": "shipping.record",
     "report": "reports.build",
     "resume": "runs.api",
     "study": "studies.api",

@@ -1,7 +1,7 @@
 """A trained policy, and its file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from valuerl.networks.convolution import has_large_images
 from valuerl.networks.pytree import by_name, from_named, misfit, to_named
 from valuerl.runtime import start_jax
 from valuerl.settings.environment import EnvKwargs, Wrappers
-from valuerl.spaces.described import MASK_KEY
+from valuerl.spaces.described import MASK_KEY, Spaces
 from valuerl.spaces.numbers import Misfit, as_numbers
 from valuerl.storage.files import read_arrays, reading, write_arrays
 from valuerl.storage.folder import PathLike, RunFolder
@@ -155,7 +155,8 @@ class Policy:
     def _answer(self, action: np.ndarray, single: bool) -> Any:
         actions = self.spaces.actions
         batch = actions.to_env(action)
-        return actions.unbatch(batch)[0] if single else actions.structured(batch)
+        answer = actions.unbatch(batch)[0] if single else actions.structured(batch)
+        return self.spaces.terms.answer(answer) if self.spaces.terms else answer
 
     def _values(self, seen: Seen, size: int, single: bool, action: Any) -> np.ndarray:
         actions: Any = self.spaces.actions
@@ -169,6 +170,7 @@ class Policy:
 
     def _action(self, action: Any, size: int) -> np.ndarray:
         try:
+            action = self.spaces.terms.action(action) if self.spaces.terms else action
             return self.spaces.actions.from_env(self.spaces.actions.flattened(action, size))
         except Misfit as misfit:
             raise UsageError(f"The {misfit}.") from None
@@ -176,6 +178,7 @@ class Policy:
     def _batch(self, observation: Any) -> tuple[Observation, bool]:
         leaves = self.spaces.leaves
         try:
+            observation = self.spaces.terms.row(observation) if self.spaces.terms else observation
             arrays = [leaf.read(observation, may_be_batch=True) for leaf in leaves]
         except Misfit as misfit:
             is_pair = isinstance(observation, tuple) and len(observation) == 2
@@ -297,6 +300,12 @@ def _rewards(reward: Any, size: int) -> np.ndarray:
             f"The reward must be one finite number for each observation, not {reward}."
         )
     return rewards if len(rewards) == size else rewards.repeat(size)
+
+
+def in_spaces(policy: Policy, spaces: Spaces) -> Policy:
+    """The same weights, in spaces that differ only in what they track or in their terms."""
+    model = replace(policy.model, architecture=replace(policy.model.architecture, spaces=spaces))
+    return Policy(model, policy.conditions, policy.file)
 
 
 def needs_users_code(architecture: Architecture) -> bool:

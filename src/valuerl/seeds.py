@@ -21,6 +21,8 @@ class Stream(IntEnum):
     DISTURBANCE = 8
     PLAY_OFF = 9
     CONFIRMATION = 10
+    RECORDING = 20
+    HOLDOUT = 21
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

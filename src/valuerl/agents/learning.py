@@ -60,3 +60,9 @@ def of_action(values: Float[Array, "actions ..."], action: Array) -> Float[Array
     """values[action], with a gradient that is a select and not a slow scatter."""
     chosen = (jnp.arange(len(values)) == action).reshape(-1, *[1] * (values.ndim - 1))
     return jnp.where(chosen, values, 0).sum(0)
+
+
+def of_parts(values: Float[Array, "batch ... actions"], action: Array) -> PerSample:
+    """Each sample's value of its action, summed over the parts if they are factored."""
+    chosen = jax.nn.one_hot(action, values.shape[-1], dtype=bool)
+    return jnp.where(chosen, values, 0).reshape(len(values), -1).sum(1)

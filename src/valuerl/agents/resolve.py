@@ -10,6 +10,7 @@ from valuerl.agents.optimizers import Optimizer, by_optax_name, takes_adam_epsil
 from valuerl.errors import UsageError, blaming, unknown
 from valuerl.networks.convolution import has_large_images
 from valuerl.settings import recipes
+from valuerl.settings.logged import log_conditions
 from valuerl.settings.recipes import Kind, OfBudget, Recipe, override
 from valuerl.settings.schema import Resolved, Settings, validate
 from valuerl.spaces.action_spaces import MOST_JOINT, with_choices
@@ -42,6 +43,8 @@ class Task:
     is_instance: bool = False
     takes_workers: bool = True
     has_memory: bool = False
+    has_env: bool = True
+    auto: Recipe | None = None  # What `auto` adds, where a log or a stored policy decides that.
 
     @property
     def kind(self) -> Kind:
@@ -86,9 +89,9 @@ def resolve(
     task = replace(task, has_memory=bool(explicit.get("memory")))
     preset = recipes.PRESETS.get(explicit.get("preset", ""), {})
     algo = explicit.get("algo") or recipes.default_algo(preset, task.kind)
-    auto = recipes.AUTO[task.kind] if algo == "auto" else {}
+    auto = (task.auto or recipes.AUTO[task.kind]) if algo == "auto" else {}
     auto = auto and auto | _open_ended(task.defaults | preset | explicit, task.kind)
-    is_mixed = auto and task.spaces.actions.kind == "mixed"
+    is_mixed = auto and not task.auto and task.spaces.actions.kind == "mixed"
     builds_on = "mixed-ac" if is_mixed else str(auto.get("builds_on", algo))
     kind = code.algo or catalog.built_in(builds_on)
     _check_actions(kind, algo, task.spaces)
@@ -197,7 +200,7 @@ def _fitted(s: Resolved, explicit: Recipe, task: Task) -> Recipe:
     fitted["round_steps"] = max(1, min(s.round_steps, s.replay_size // 4))
     if every := explicit.get("eval_every"):
         fitted["round_steps"] = min(fitted["round_steps"], every)
-    if s.eval_every == 0:
+    if s.eval_every == 0 and not (s.baseline and task.has_env):
         fitted["final_episodes"] = 0
     fitted["num_envs"] = 1 if task.is_instance else max(s.num_envs, s.env_workers)
     if s.network:  # It may rely on what the values mean, such as flags or equal slots of a set.
@@ -249,6 +252,7 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     yield "joint_actions", has_parts, "to actions with several discrete parts"
     yield "joint_actions", algorithm.can_factor, FACTORING
     yield "env_workers short_start", task.takes_workers, "to environments that step in Python"
+    yield from log_conditions(s, task.has_env, task.takes_workers, algorithm.source == "replay")
 
 
 def _check_actions(kind: type[Algorithm], algo: str, spaces: Spaces) -> None:
@@ -277,6 +281,8 @@ def _faults(algorithm: Algorithm, task: Task) -> Iterator[str]:
         yield f"steps_cap can't be below steps, which is {s.steps:,}."
     if s.env_workers > s.num_envs:
         yield "env_workers can't exceed num_envs."
+    if s.baseline and task.has_env and not s.final_episodes:
+        yield "A baseline plays the final episodes, so it needs final_episodes above 0."
     if s.stop_score is not None and not s.eval_every:
         yield "stop_score needs eval_every above 0."
     if task.is_instance and (s.num_envs > 1 or s.env_workers > 0 or s.env_kwargs):

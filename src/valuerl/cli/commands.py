@@ -31,7 +31,10 @@ def train(a: Namespace) -> Output:
 
 
 def resume(a: Namespace) -> Output:
-    again, wrappers = _given(a, "env algo network optimizer"), parse_wrappers(a.wrappers)
+    again, wrappers = (
+        _given(a, "env algo network optimizer data baseline"),
+        parse_wrappers(a.wrappers),
+    )
     return _finished(valuerl.resume(a.target, a.steps, wrappers=wrappers, **again))
 
 
@@ -39,6 +42,7 @@ def evaluate(a: Namespace) -> Output:
     from valuerl.evaluation.summary import describe_scores
 
     options = _given(a, "episodes seed state_noise noise_indices action_disturb max_steps")
+    options |= _given(a, "baseline track")
     kwargs, options["wrappers"] = parse_env_kwargs(a.env_kwargs), parse_wrappers(a.wrappers)
     result = valuerl.evaluate(_policy(a), a.env, env_kwargs=kwargs, **options).to_dict()
     _say(*describe_scores(result))
@@ -75,6 +79,14 @@ def watch(a: Namespace) -> Output:
     return {"video": str(recording.path), "returns": recording.returns, "frames": recording.frames}
 
 
+def record(a: Namespace) -> Output:
+    options = _given(a, "out episodes seed action_disturb max_steps")
+    kwargs, options["wrappers"] = parse_env_kwargs(a.env_kwargs), parse_wrappers(a.wrappers)
+    path = Path(valuerl.record(_policy(a), a.env, env_kwargs=kwargs, **options))
+    _say(f"Wrote {_shown(path)}")
+    return {"log": str(path)}
+
+
 def export(a: Namespace) -> Output:
     path = valuerl.export(_policy(a), a.out)
     _say(f"Wrote {_shown(path)}. It agrees with the policy under ONNX Runtime.")
@@ -94,6 +106,7 @@ COMMANDS: dict[str, Callable[[Namespace], Output]] = {
     "study": study,
     "report": report,
     "watch": watch,
+    "record": record,
     "export": export,
     "drop-replay": drop_replay,
 }
@@ -127,7 +140,8 @@ def _shown(path: Path) -> str:
 
 def _finished(run: "valuerl.Run") -> Output:
     path = _shown(run.path)
-    _say(f"The run is in {path}. Next:", *(f"  valuerl {c} {path}" for c in ("evaluate", "watch")))
+    commands = ("report", "export") if "estimate" in run.result else ("evaluate", "watch")
+    _say(f"The run is in {path}. Next:", *(f"  valuerl {c} {path}" for c in commands))
     return {"run": str(run.path), **run.result}
 
 

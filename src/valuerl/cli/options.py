@@ -22,6 +22,9 @@ _WORDS = {
     "hidden": r"[\d\s,x()\[\]_]*",
     "noise_indices": r"\d+",
     "env_kwargs": _KEYWORD,
+    "columns": r"(?s).+=.*|\s*\{.*",
+    "ignore": r"(?s)(?!.*-v\d+$).*",
+    "track": r"(?s)(?!.*-v\d+$).*",
     "wrappers": _KEYWORD + r"|[\w.]+:[\w.]+",
 }
 
@@ -32,7 +35,11 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         try:
-            return super().parse_known_args(args, namespace)
+            parsed = super().parse_known_args(args, namespace)
+            swallowed = list(self._swallowed(args or []))
+            if getattr(parsed[0], "target", "") is not None or len(swallowed) != 1:
+                return parsed
+            namespace = None
         except UsageError:
             # In `--dueling CartPole-v1`, argparse gives the target to the option before it.
             swallowed = list(self._swallowed(args or []))
@@ -115,6 +122,7 @@ def given_settings(arguments: argparse.Namespace, others: list[str]) -> dict[str
     given |= {name: _structured(getattr(arguments, name)) for name in arguments.own_settings}
     given["hidden"] = given["hidden"] and " ".join(given["hidden"])
     given["env_kwargs"] = parse_env_kwargs(given["env_kwargs"])
+    given["columns"] = parse_columns(given["columns"])
     given["wrappers"] = parse_wrappers(given["wrappers"])
     words = [part for word in others for part in word.split("=", word.startswith("--"))]
     while words:
@@ -157,6 +165,20 @@ def parse_env_kwargs(words: list[str] | None) -> dict[str, Any] | None:
     return kwargs
 
 
+def parse_columns(words: list[str] | None) -> dict[str, Any] | None:
+    """From ROLE=NAME words, or as in JSON or TOML. A name stays text, whatever it looks like."""
+    columns: dict[str, Any] = {}
+    for word in words or ():
+        role, equals, name = word.partition("=")
+        if isinstance(whole := _structured(word), dict):
+            columns |= whole
+        elif equals:
+            columns[role] = name
+        else:
+            raise UsageError(f"--columns takes ROLE=NAME, such as action=order, not {word!r}.")
+    return columns or None
+
+
 def parse_wrappers(words: list[str] | None) -> list[Any] | None:
     """From module:Name words, each followed by its KEY=VALUE words, or as in JSON or TOML."""
     if words is None:
@@ -196,6 +218,8 @@ def _toml_table(text: str) -> Any:
 def _metavar(name: str, annotation: Any) -> Any:
     named = {"algo": "NAME", "env_kwargs": "KEY=VALUE", "hidden": "WIDTH"}
     named |= {"wrappers": "MODULE:NAME|KEY=VALUE", "network": "MODULE:NAME", "optimizer": "NAME"}
+    named |= {"data": "FILE", "columns": "ROLE=NAME", "ignore": "NAME", "track": "KEY"}
+    named |= {"init": "RUN", "baseline": "MODULE:NAME|random"}
     kinds = [annotation, *get_args(annotation)]
     choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
     number = "N" if annotation is int or name == "target_period" else "X"

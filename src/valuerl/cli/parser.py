@@ -27,12 +27,17 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
         usage = f"valuerl {name} {target} [options]"
         sub = subparsers.add_parser(name, help=text, description=f"{text} {more}", usage=usage)
         sub.prog = f"valuerl {name}"
-        sub.add_argument("target", metavar=target, help=target_help)
+        has_data = name == "train" and any(word.partition("=")[0] == "--data" for word in words)
+        sub.add_argument(
+            "target", metavar=target, help=target_help, nargs="?" if has_data else None
+        )
         sub.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
         return sub
 
     defaults = "Defaults follow from the spaces and the algorithm, and are saved in run.json."
-    train = command("train", "Train an agent.", "ENV", ENV_HELP, defaults)
+    train = command(
+        "train", "Train an agent.", "ENV", f"{ENV_HELP} With --data, optional.", defaults
+    )
     common = train.add_argument_group("Common")
     common.add_argument(
         "--out", metavar="DIR", help="The run's folder. Default: a new one in runs/."
@@ -56,10 +61,18 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
         help="A new, fixed budget. A decay over the whole budget stretches with it.",
     )
     resume.add_argument("--env", help="The run's environment, if it lies in a module elsewhere.")
-    add_code(resume, "algo network optimizer")
+    add_code(resume, "algo network optimizer baseline")
+    resume.add_argument("--data", metavar="FILE", help="The run's log, if it has moved.")
     add_wrappers(resume, "The run's wrappers, if they lie in a module elsewhere.")
 
-    evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *run)
+    player = "RUN", "A run's folder, or a baseline: random, or my_module:function with --env."
+    evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *player)
+    evaluate.add_argument(
+        "--baseline", metavar="MODULE:NAME|random", help="Plays the same episodes, to compare."
+    )
+    evaluate.add_argument(
+        "--track", nargs="+", metavar="KEY", help="Keys of info to sum. Default: the run's."
+    )
     evaluate.add_argument("--episodes", metavar="N", help="Default: 100.")
     evaluate.add_argument("--seed", metavar="N", help="Default: 0.")
     evaluate.add_argument("--env", help=AGAIN_HELP)
@@ -90,7 +103,7 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     report = command("report", "Write a report.", "RUN_OR_STUDY", "A folder, finished or not.")
     report.add_argument("--out", metavar="DIR", help="Where to write. Default: that folder.")
 
-    watch = command("watch", "Record the policy playing, beside its Q-values.", *run)
+    watch = command("watch", "Film the policy playing, beside its Q-values.", *player)
     watch.add_argument("--out", metavar="FILE", help="A .gif or .mp4. Default: RUN/watch.gif.")
     watch.add_argument("--episodes", metavar="N", help="Default: 1.")
     watch.add_argument("--seed", metavar="N", help="Default: 0.")
@@ -98,6 +111,19 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     watch.add_argument("--env", help=AGAIN_HELP)
     add_wrappers(watch)
     add_code(watch)
+
+    record = command("record", "Log a policy's or a baseline's steps, for --data.", *player)
+    record.add_argument(
+        "--out", metavar="FILE", required=True, help="A new .csv or .parquet, or minari:ID."
+    )
+    record.add_argument("--episodes", metavar="N", help="Default: 100.")
+    record.add_argument("--seed", metavar="N", help="Default: 0.")
+    record.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
+    record.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
+    record.add_argument("--env", help=AGAIN_HELP)
+    record.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
+    add_wrappers(record)
+    add_code(record)
 
     export = command("export", "Write the policy as an ONNX model, and check it.", *run)
     export.add_argument(

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ import gymnasium as gym
 from valuerl.envs.layers import layers
 from valuerl.errors import UsageError
 from valuerl.spaces.described import MASK_KEY
-from valuerl.spaces.numbers import as_flag, one_number
+from valuerl.spaces.numbers import Misfit, as_flag, one_number
 
 Info = dict[str, Any]
 
@@ -61,6 +62,16 @@ def step(env: gym.Env, action: Any) -> tuple[Any, float, bool, bool, Info]:
     elif not isinstance(info, dict):
         raise UsageError(f"The info from step must be a dict, not {type(info).__name__}.")
     return observation, reward, terminated, truncated, info
+
+
+def tracked(info: Info, keys: Sequence[str]) -> list[float]:
+    """A key that a step's `info` lacks counts as 0."""
+    try:
+        return [
+            0 if (x := info.get(key)) is None else one_number(x, f"info[{key!r}]") for key in keys
+        ]
+    except Misfit as misfit:
+        raise UsageError(f"To be tracked, {misfit}.") from None
 
 
 def given_mask(env: gym.Env, info: Info) -> Any:

@@ -109,6 +109,8 @@ class SerialPool:
         for leaf, buffer in self._buffers:
             buffer[i] = leaf.read(observation)
         now.reward[i], now.terminated[i], now.truncated[i] = reward, terminated, truncated
+        if now.tracked is not None:
+            now.tracked[i] = 0 if now.first[i] else answers.tracked(info, self._spaces.tracked)
         if now.mask is not None:
             mask = None if terminated else answers.any_mask(self._envs[i], observation, info)
             self._write_mask(i, now.mask, mask)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -16,7 +17,7 @@ from valuerl.envs import answers
 from valuerl.envs.base import Source
 from valuerl.envs.layers import layers
 from valuerl.envs.serial import check_distinct
-from valuerl.errors import UsageError
+from valuerl.errors import UsageError, unknown
 from valuerl.seeds import Stream, episode_seed
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.origins import may_need_origin, with_origin
@@ -71,6 +72,20 @@ def check_wrappers(
                 f"The wrapper {name} gives different observations for the same seed. If it learns "
                 "statistics, the policy will lack them: use the setting normalize instead."
             )
+
+
+def check_tracked(source: Source, spaces: Spaces) -> None:
+    """Refuse a slip of the pen. Any other key may yet come with a rare event."""
+    seen: dict[str, None] = {}
+    with _global_randomness(0), source.opened() as env, suppress(Exception):
+        observation, info = answers.reset(env, 0)
+        mask = answers.any_mask(env, observation, info) if spaces.actions.masked else None
+        if not source.instance:  # It may be a live system.
+            info = answers.step(env, spaces.actions.sample(np.random.default_rng(0), mask))[4]
+        seen = dict.fromkeys(map(str, info))
+    for key in spaces.tracked:
+        if key not in seen and get_close_matches(key.lower(), map(str.lower, seen), cutoff=0.9):
+            raise unknown("key of info to track:", key, seen)
 
 
 def ignores_seed(source: Source, spaces: Spaces) -> bool:

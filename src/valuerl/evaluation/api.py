@@ -1,7 +1,7 @@
 """Scoring a stored policy on fresh episodes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -11,15 +11,17 @@ from pydantic import BaseModel, Field
 
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
-from valuerl.envs.trial import shares_state
+from valuerl.envs.trial import check_tracked, shares_state
 from valuerl.envs.wrappers import ActionDisturb, StateNoise
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
+from valuerl.evaluation.baselines import Baseline, find_baseline, from_a_table, is_baseline
 from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
 from valuerl.evaluation.scores import Evaluation
 from valuerl.imports import check_stored_reference
-from valuerl.policy import Policy, opened
+from valuerl.policy import Conditions, Policy, in_spaces, opened
 from valuerl.seeds import Stream
+from valuerl.settings.references import Names
 from valuerl.settings.schema import Real, Seed, Share, Size, Whole, validate
 from valuerl.spaces.described import Spaces
 from valuerl.storage.folder import PathLike
@@ -32,10 +34,11 @@ class _Options(BaseModel):
     noise_indices: list[Whole] | None
     action_disturb: Share
     max_steps: Size | None
+    track: Names | None
 
 
 def evaluate(
-    policy: Policy | PathLike,
+    policy: Policy | PathLike | Callable[..., Any],
     env: EnvLike | None = None,
     *,
     episodes: int = 100,
@@ -46,8 +49,13 @@ def evaluate(
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    baseline: str | Callable[..., Any] | None = None,
+    track: Sequence[str] | None = None,
 ) -> Evaluation:
-    """Score a policy or a run, by default on the environment that it was trained on.
+    """Score a policy, a run or a baseline, by default on the environment that it was trained on.
+
+    A baseline is a function from an observation to an action, or "random". As `baseline`, it plays
+    the same episodes as the policy. `track` names keys of `info`, by default the run's.
 
     No episode shares its seed with training. An episode that the environment doesn't end is cut
     after `max_steps`, and counted in `capped_episodes`. An id or a function gets the run's
@@ -55,22 +63,67 @@ def evaluate(
     """
     given = {name: value for name, value in locals().items() if name in _Options.model_fields}
     options = validate(_Options, given)
-    policy = opened(policy)
-    source = source_for(policy, env, env_kwargs, wrappers)
-    policy = capped(policy, source, options.max_steps)
+    player, source = player_for(policy, env, env_kwargs, wrappers, options.max_steps, options.track)
+    rival = baseline and Baseline.of(baseline, player.spaces, player.conditions)
     protocol = source.protocol
     if options.state_noise:
         protocol += f", state noise {options.state_noise:g}"
     if options.action_disturb:
         protocol += f", action disturbance {options.action_disturb:g}"
-    slots = 1 if source.instance else min(options.episodes, MOST_SLOTS)
-    if slots > 1 and shares_state(source, policy.spaces, options.seed, Stream.USER_EVALUATION):
-        slots = 1
-    source = replace(source, make=partial(_disturbed, source.make, options))
-    with closing(source.episode_pool(slots, policy.spaces)) as pool:
-        return Evaluator(pool, protocol).evaluate(
-            policy, options.episodes, options.seed, Stream.USER_EVALUATION
-        )
+    which = options.episodes, options.seed, Stream.USER_EVALUATION
+    slots = slots_for(source, player.spaces, *which)
+    make = partial(_disturbed, source.make, options)
+    with ExitStack() as stack:
+        if source.instance:  # It stays open until both have played.
+            stack.callback(source.instance.close)
+            make = partial(_KeptOpen, make())
+        source = replace(source, make=make, protocol=protocol)
+        theirs = rival.evaluate(source, slots, 0, *which) if rival else None
+        if isinstance(player, Baseline):
+            return replace(player.evaluate(source, slots, 0, *which), baseline=theirs)
+        pool = stack.enter_context(closing(source.episode_pool(slots, player.spaces)))
+        return replace(Evaluator(pool, protocol).evaluate(player, *which), baseline=theirs)
+
+
+class _KeptOpen(gym.Wrapper):
+    def close(self) -> None:
+        pass
+
+
+def slots_for(source: Source, spaces: Spaces, episodes: int, seed: int, stream: Stream) -> int:
+    slots = 1 if source.instance else min(episodes, MOST_SLOTS)
+    return 1 if slots > 1 and shares_state(source, spaces, seed, stream) else slots
+
+
+def player_for(
+    given: Any,
+    env: EnvLike | None,
+    kwargs: dict[str, Any] | None,
+    wrappers: Sequence[Any] | None,
+    max_steps: int | None,
+    track: Sequence[str] | None = None,
+) -> tuple[Policy, Source]:
+    """A policy or a `Baseline`, ready to play in the environment that comes with it."""
+    if is_baseline(given):
+        find_baseline(given)  # First, since its module may register the id.
+        if env is None:
+            raise UsageError("A baseline has no environment of its own. Give one, as with --env.")
+        source = find_source(env, None, kwargs, None, wrappers)
+        cap = max_steps or source.defaults.get("eval_max_steps", Conditions.eval_max_steps)
+        spaces = replace(source.describe(), tracked=tuple(track or ()))
+        player: Policy = Baseline.of(given, spaces, Conditions(eval_max_steps=cap))
+    else:
+        policy = opened(given)
+        source = source_for(policy, env, kwargs, wrappers)
+        policy = capped(policy, source, max_steps)
+        tracked = policy.spaces.tracked if track is None else tuple(track)
+        if policy.spaces.terms:
+            player = from_a_table(policy, replace(source.describe(), tracked=tracked), source.name)
+        else:
+            player = in_spaces(policy, replace(policy.spaces, tracked=tracked))
+    if track:
+        check_tracked(source, player.spaces)
+    return player, source
 
 
 def source_for(
@@ -86,7 +139,8 @@ def source_for(
     if env is None:
         if trained.env is None:
             raise UsageError(
-                "This policy was trained on a function or an instance. Give the environment again."
+                "This policy was trained on a function, an instance or a log alone. Give the "
+                "environment again, as with --env."
             )
         if stored_in:
             check_stored_reference(trained.env, stored_in, "env")
@@ -100,7 +154,8 @@ def source_for(
     own = env == trained.env or (trained.simulator == "gymnax" and hasattr(env, "default_params"))
     simulator = trained.simulator if own else None
     source = find_source(env, simulator, kwargs, trained.sticky_actions, wrappers)
-    check_fit(policy.spaces, source)
+    if not policy.spaces.terms:
+        check_fit(policy.spaces, source)
     return source
 
 

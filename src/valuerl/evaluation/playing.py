@@ -27,6 +27,7 @@ class _Episode:
     number: int
     steps: list[tuple[float, float, float]] = field(default_factory=list)  # Q, reward, entropy.
     digest: int = 0
+    tracked: Any = 0  # The sums of the tracked figures.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Evaluator:
         played = self.play(policy, episodes, seed, stream)
         if policy.model.architecture.soft:  # Its values describe its soft policy.
             sampled = self.play(policy, episodes, seed, stream, "soft")
-            played = [Played(*a[:5], *b[5:]) for a, b in zip(played, sampled, strict=True)]
+            played = [Played(*a[:5], *b[5:8], *a[8:]) for a, b in zip(played, sampled, strict=True)]
         epsilon = policy.conditions.eval_epsilon
         acting = f"ε-greedy with ε = {epsilon:g}" if epsilon else "greedy"
         return Evaluation(tuple(played), f"{self.protocol}; {acting}")
@@ -77,6 +78,8 @@ class Evaluator:
                 if now.first[slot]:
                     continue
                 episode.steps.append((q, now.reward[slot], entropy))
+                if now.tracked is not None:
+                    episode.tracked = episode.tracked + now.tracked[slot]
                 ended = now.terminated[slot] or now.truncated[slot]
                 if ended or len(episode.steps) == policy.conditions.eval_max_steps:
                     following = None
@@ -133,4 +136,5 @@ def _summarise(policy: Policy, episode: _Episode, following: Choice | None, capp
     errors, seen = q_errors(q, learned, alpha * entropy, conditions.gamma, tail)
     scores, digest = (rewards.sum(), clipped.sum()), crc32(rewards.tobytes(), episode.digest)
     bias = float(errors.sum()), float(seen.sum()), len(q)
-    return Played(float(scores[0]), float(scores[1]), len(q), capped, digest, *bias)
+    tracked = dict(zip(policy.spaces.tracked, np.ravel(episode.tracked).tolist(), strict=False))
+    return Played(float(scores[0]), float(scores[1]), len(q), capped, digest, *bias, tracked)

@@ -17,6 +17,7 @@ class Played(NamedTuple):
     q_error: float  # Summed over the steps.
     q_steps: float  # Each step counts by the share of its return that was seen.
     q_visited: int
+    tracked: dict[str, float] = {}  # noqa: RUF012 (Each key of `info`, summed over the steps.)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +27,8 @@ class Evaluation:
     episodes: tuple[Played, ...]
     protocol: str
     step: int | None = None  # Of training, when a run made this evaluation.
+    name: str | None = None  # Of the baseline, if these are the scores of one.
+    baseline: "Evaluation | None" = None  # Its scores on the same episodes, if one was given.
 
     @property
     def returns(self) -> list[float]:
@@ -78,17 +81,46 @@ class Evaluation:
         steps = sum(episode.q_steps for episode in self.episodes)
         return steps / sum(episode.q_visited for episode in self.episodes)
 
+    @property
+    def tracked(self) -> dict[str, list[float]]:
+        """Each tracked key of `info`, with its sum over each episode."""
+        return {key: [x.tracked[key] for x in self.episodes] for key in self.episodes[0].tracked}
+
+    @property
+    def mean_tracked(self) -> dict[str, float]:
+        return {key: float(np.mean(sums)) for key, sums in self.tracked.items()}
+
+    @property
+    def difference(self) -> figures.Estimate | None:
+        """The mean gain over the baseline, episode by episode, with its 95% interval."""
+        return self.baseline and figures.mean(np.subtract(self.returns, self.baseline.returns))
+
+    def against(self, baseline: "Evaluation") -> dict[str, Any]:
+        """The baseline's scores, and the paired difference."""
+        gain = figures.mean(np.subtract(self.returns, baseline.returns))
+        interval = [gain.low, gain.high] if len(self.episodes) > 1 else None
+        return baseline.to_dict() | {"difference": {"value": gain.value, "interval": interval}}
+
     def to_dict(self) -> dict[str, Any]:
         names = (
             "returns clipped_returns mean_return std_return interval mean_clipped_return q_bias "
             "q_bias_share capped_episodes distinct_episodes protocol"
         )
-        return {name: getattr(self, name) for name in names.split()}
+        names += " tracked mean_tracked" * bool(self.tracked) + " name" * bool(self.name)
+        against = {"baseline": self.against(self.baseline)} if self.baseline else {}
+        return {name: getattr(self, name) for name in names.split()} | against
 
     def rows(self) -> list[tuple[Any, ...]]:
         """As the logs hold them."""
         return [
-            (k, *e[:3], int(e.capped), e.q_error / e.q_steps if e.q_steps else None, *e[6:])
+            (
+                k,
+                *e[:3],
+                int(e.capped),
+                e.q_error / e.q_steps if e.q_steps else None,
+                *e[6:8],
+                *e.tracked.values(),
+            )
             for k, e in enumerate(self.episodes)
         ]
 

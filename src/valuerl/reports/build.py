@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from valuerl.reports.against import against_tables
 from valuerl.reports.analysis import analyse
 from valuerl.reports.charts import charts
 from valuerl.reports.drawing import draw
@@ -39,11 +40,15 @@ def report(path: PathLike, out: PathLike | None = None) -> Report:
 
     analysis = analyse(results)
     statements, all_charts = findings(analysis), charts(analysis)
-    all_tables = tables(analysis) | {
-        "decisions": verdict_table(analysis),
-        "search": setting_table(results.searches),
-        "trials": trial_table(results.searches),
-    }
+    all_tables = (
+        tables(analysis)
+        | against_tables(results)
+        | {
+            "decisions": verdict_table(analysis),
+            "search": setting_table(results.searches),
+            "trials": trial_table(results.searches),
+        }
+    )
     figures = {name: draw(c, results.variants) for name, c in all_charts.items() if c.panels}
     files: dict[str, bytes | None] = {
         PAGE: render_page(results, statements, all_tables, figures).encode(),

@@ -6,14 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from valuerl.figures import Estimate
+from valuerl.reports.against import gain_over_baseline, tracked_keys
 from valuerl.reports.analysis import NORMALISATION, Analysis
 from valuerl.reports.drawing import Chart, Curve, Interval, Panel
 from valuerl.reports.estimates import mean_band
 from valuerl.reports.measures import DISTURBANCES
 from valuerl.reports.results import Group, Results
 from valuerl.reports.searches import trial_chart
-from valuerl.reports.text import listed
+from valuerl.reports.text import listed, one_line
 from valuerl.reports.verdicts import verdict_chart
+from valuerl.storage.logs import tracked_columns
 
 MOST_PANELS = 12
 _ALWAYS_WHOLE = ("decisions", "learning_curves", "clipped_curves")
@@ -97,7 +100,16 @@ def charts(analysis: Analysis) -> dict[str, Chart]:
         ),
         **{f"robustness_{kind}": _robustness(results, kind) for kind in DISTURBANCES},
         **{f"own_{name}": _own_figure(results, name) for name in own_figures},
+        "baseline": _baseline(results),
+        "estimates": _estimates(results),
+        **{f"tracked_{i}": _tracked(results, x) for i, x in enumerate(tracked_keys(results), 1)},
     }
+    offline = {record.settings.offline for group in results.groups for record in group.records}
+    if True in offline:
+        label = "Updates" if len(offline) == 1 else f"{_STEPS}, or updates on a log alone"
+        every_chart |= {
+            n: replace(x, x_label=label) for n, x in every_chart.items() if x.x_label == _STEPS
+        }
     return {
         name: chart if name in _ALWAYS_WHOLE else _first_panels(chart)
         for name, chart in every_chart.items()
@@ -108,6 +120,39 @@ def _own_figure(results: Results, name: str) -> Chart:
     caption = f"The algorithm's own figure, as a mean over the updates between two points. {_BAND}"
     panels = _over_seeds(results, lambda group: group.by_seed("training", name))
     return Chart(name, caption, _STEPS, name, panels)
+
+
+def _tracked(results: Results, key: str) -> Chart:
+    def by_seed(group: Group) -> pd.DataFrame:
+        (column,) = tracked_columns([key])
+        evaluated = group.by_seed("evaluations", column)
+        return group.by_seed("training", column) if evaluated.empty else evaluated
+
+    caption = f"Its sum over an episode of evaluation, or of training if there is none. {_BAND}"
+    return Chart(one_line(key), caption, _STEPS, one_line(key), _over_seeds(results, by_seed))
+
+
+def _baseline(results: Results) -> Chart:
+    panels = []
+    for env, groups in results.by_env.items():
+        rows = [Interval(g.variant, g.variant, gain_over_baseline(g)) for g in groups]
+        if rows := [row for row in rows if np.isfinite(row.estimate.value)]:
+            panels.append(Panel(env, intervals=rows, reference=0.0))
+    caption = "The policy's return less the baseline's, on the same episodes, with 95% intervals."
+    return Chart("Gain over the baseline", caption, "Difference in raw return", "Variant", panels)
+
+
+def _estimates(results: Results) -> Chart:
+    rows: dict[str, list[Interval]] = {}
+    for run in results.runs:
+        gain, entry = run.result and run.result.estimate and run.result.estimate.gain, run.entry
+        if gain and gain.value is not None:
+            label, bounds = f"{entry.variant}, seed {entry.seed}", gain.interval or ()
+            row = Interval(label, entry.variant, Estimate(gain.value, *bounds))
+            rows.setdefault(entry.env, []).append(row)
+    caption = "The policy's estimated return less the logged behaviour's, with 95% intervals."
+    panels = [Panel(log, intervals=own, reference=0.0) for log, own in rows.items()]
+    return Chart("Estimated gain", caption, "Difference in raw return", "Run", panels)
 
 
 def _first_panels(chart: Chart) -> Chart:

@@ -6,6 +6,7 @@ from itertools import count
 
 from valuerl.envs.layers import WRAPPED_REWARDS
 from valuerl.figures import MISSING, counted, number, with_interval
+from valuerl.reports.against import against_findings
 from valuerl.reports.analysis import Analysis, Summary
 from valuerl.reports.comparisons import MOST_VARIANTS_IN_PAIRS, Comparison
 from valuerl.reports.results import Results
@@ -13,12 +14,14 @@ from valuerl.reports.searches import search_findings
 from valuerl.reports.significance import FEWEST_POOLED_SEEDS, FEWEST_SEEDS, LEVEL, least_p
 from valuerl.reports.text import listed, one_line
 from valuerl.reports.verdicts import verdict_findings
+from valuerl.settings.recipes import BASELINE
 
 
 def findings(analysis: Analysis) -> list[str]:
     results, comparisons = analysis.results, analysis.comparisons
     statements = [
         *_missing_runs(results),
+        *against_findings(results),
         *verdict_findings(analysis),
         *search_findings(results.searches),
         *_claims(comparisons),
@@ -126,7 +129,12 @@ def _cautions(results: Results) -> Iterator[str]:
             )
         if len({run.final.protocol for g in groups for run in g.runs if run.final}) > 1:
             yield f"On {env}, the final scores come from different protocols."
-        if len({record.settings.steps for g in groups for record in g.records}) > 1:
+        trained = [
+            r.settings for g in groups for r in g.records if r.settings.builds_on != BASELINE
+        ]
+        if len({s.offline for s in trained}) > 1:
+            yield f"On {env}, some runs learn from a log alone, and their steps are updates."
+        if len({s.steps for s in trained}) > 1:
             yield f"On {env}, the runs have different budgets of steps."
     if not results.design and max(map(len, results.by_env.values())) > MOST_VARIANTS_IN_PAIRS:
         yield (

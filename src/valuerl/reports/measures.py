@@ -10,6 +10,7 @@ import pandas as pd
 from valuerl.errors import unknown
 from valuerl.reports.estimates import Sample
 from valuerl.reports.results import Group
+from valuerl.settings.recipes import BASELINE
 
 DISTURBANCES = {"state_noise": "state noise", "action_disturb": "action disturbance"}
 
@@ -78,6 +79,10 @@ def _shared_rows(first: pd.DataFrame, second: pd.DataFrame) -> Sample:
     return first.to_numpy(), second.to_numpy()
 
 
+def _have_environments(*groups: Group) -> bool:
+    return all(record.has_env for group in groups for record in group.records)
+
+
 def _both_clip(*groups: Group) -> bool:
     return all(group.clips_rewards for group in groups)
 
@@ -88,12 +93,16 @@ def _have_curves(clipped: bool, *groups: Group) -> bool:
 
 
 def _can_solve(*groups: Group) -> bool:
-    return all(g.solved_at is not None and g.records[0].settings.eval_every for g in groups)
+    offline = any(record.settings.offline for group in groups for record in group.records)
+    return not offline and all(
+        g.solved_at is not None and g.records[0].settings.eval_every for g in groups
+    )
 
 
 def _share_units(*groups: Group) -> bool:
     settings = [record.settings for group in groups for record in group.records]
-    return len({(s.gamma, s.clip_rewards) for s in settings}) <= 1
+    have_values = _have_environments(*groups) and all(s.builds_on != BASELINE for s in settings)
+    return have_values and len({(s.gamma, s.clip_rewards) for s in settings}) <= 1
 
 
 def _are_swept(kind: str, *groups: Group) -> bool:
@@ -110,6 +119,8 @@ _ALL = (
         "has a higher final raw return",
         True,
         partial(_finals, "mean_return"),
+        _have_environments,
+        "an environment to score on",
     ),
     Measure(
         "final_clipped_return",
@@ -145,7 +156,7 @@ _ALL = (
         False,
         _steps_to_solve,
         _can_solve,
-        "evaluations, and an environment with a solving score",
+        "evaluations, new steps, and an environment with a solving score",
         ", with unsolved seeds counted at the budget",
     ),
     Measure(
@@ -155,7 +166,7 @@ _ALL = (
         False,
         _absolute_q_bias,
         _share_units,
-        "the same gamma and clip_rewards",
+        "the same gamma and clip_rewards, an environment, and no baseline",
     ),
     *(
         Measure(

@@ -12,6 +12,7 @@ from valuerl.reports.results import Group, Results
 from valuerl.reports.tables import Table
 from valuerl.reports.text import as_text
 from valuerl.reports.winners import as_commands, as_toml
+from valuerl.settings.recipes import BASELINE
 
 _CHECKPOINTS = {"best": "best evaluated", "recent": "latest not clearly worse", "last": "last"}
 
@@ -55,7 +56,7 @@ def _leads(results: Results) -> list[str]:
     looks_again = results.design and len(results.design.looks) > 1
     clipped = all(group.clips_rewards for group in results.groups)
     firsts = ["decisions"] if looks_again else ["clipped_curves"] if clipped else []
-    return [*firsts, "learning_curves", "final_scores", "training_return"]
+    return [*firsts, "baseline", "learning_curves", "final_scores", "training_return", "estimates"]
 
 
 def _troubled_runs(results: Results) -> Table:
@@ -78,7 +79,9 @@ def _protocols(results: Results) -> Table:
                 [
                     *(group.env, group.variant),
                     " / ".join(dict.fromkeys(final.protocol for final in finals)),
-                    _CHECKPOINTS[settings.keep if settings.eval_every else "last"],
+                    MISSING
+                    if settings.builds_on == BASELINE
+                    else _CHECKPOINTS[settings.keep if settings.eval_every else "last"],
                     number(sum(len(final.returns) for final in finals)),
                     number(sum(final.capped_episodes for final in finals)),
                 ]

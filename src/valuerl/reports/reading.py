@@ -11,7 +11,7 @@ from valuerl.reports.manifest import MANIFEST, Entry, Manifest
 from valuerl.reports.results import Group, Result, Results, Scored, SeedRun, Status
 from valuerl.storage.files import read_json, reading
 from valuerl.storage.folder import Record, RunFolder
-from valuerl.storage.logs import COLUMNS
+from valuerl.storage.logs import columns_of
 
 
 def read_results(path: Path) -> Results:
@@ -89,8 +89,7 @@ def _read_logs(folder: Path, record: Record, finished: bool) -> dict[str, pd.Dat
                 raise ValueError("its last line is cut short")
             if not finished and not whole_lines:
                 continue
-            own = record.figures if name == "training" else ()
-            log = _parse_log(whole_lines, [*COLUMNS[name].split(), *own])
+            log = _parse_log(whole_lines, columns_of(name, record.figures, record.spaces.tracked))
         if name == "evaluations" and not finished:
             episodes = log.groupby("step")["step"].transform("size")
             log = log[episodes >= record.settings.eval_episodes]

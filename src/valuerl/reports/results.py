@@ -27,6 +27,22 @@ class Scored(BaseModel):
     q_bias_share: float | None = None
     capped_episodes: int = 0
     protocol: str = ""
+    name: str | None = None  # Of a baseline.
+    tracked: dict[str, list[float]] = {}
+
+
+class Ranged(BaseModel):
+    value: float | None
+    interval: tuple[float, float] | None = None
+    reason: str = ""  # Why there is no value.
+
+
+class Estimated(Ranged):
+    """A policy's value, from its log."""
+
+    logged: Ranged
+    gain: Ranged | None = None
+    baseline: Ranged | None = None
 
 
 class Result(BaseModel):
@@ -35,6 +51,8 @@ class Result(BaseModel):
     stopped_early: bool = False
     policy_step: int | None = None
     final: Scored | None
+    baseline: Scored | None = None
+    estimate: Estimated | None = None
     notes: list[str] = []
 
 

@@ -46,7 +46,7 @@ class Run(os.PathLike[str]):
 
 
 def train(
-    env: EnvLike,
+    env: EnvLike | None = None,
     algo: Algo | None = None,
     *,
     out: PathLike | None = None,
@@ -59,7 +59,8 @@ def train(
 
     `env` is an id, a function that makes an environment, or an instance. `algo` is a name, an
     Algorithm or a Rule. `callback` gets each evaluation, and stops the run by returning True.
-    Every other keyword is a setting; `valuerl train --help` lists them.
+    With `data`, `env` may be left out. Every other keyword is a setting, and
+    `valuerl train --help` lists them.
     """
     with ExitStack() as stack:
         new = assign_new(stack, env, {**settings, "algo": algo}, out, progress, eval_env, callback)
@@ -77,16 +78,19 @@ def resume(
     wrappers: Sequence[Any] | None = None,
     network: Any = None,
     optimizer: Any = None,
+    data: Any = None,
+    baseline: Any = None,
     callback: Callback | None = None,
     progress: bool | Display = True,
 ) -> Run:
     """Continue a run from its last checkpoint, to its budget or to `steps` in total.
 
     `steps` may be less than the budget, down to the steps already taken.
-    Give the environments and your own code again if the run can't rebuild them by name.
+    Give the environments, the data and your own code again if the run can't rebuild them by name.
     """
     folder = RunFolder.open(run)
     again = {"algo": algo, "wrappers": wrappers, "network": network, "optimizer": optimizer}
+    again |= {"data": data, "baseline": baseline}
     with ExitStack() as stack:
         stored = assign_stored(stack, folder, steps, progress, env, eval_env, callback, **again)
         if stored:

@@ -35,7 +35,7 @@ class Assignment:
 
 def assign_new(
     stack: ExitStack,
-    env: EnvLike,
+    env: EnvLike | None,
     given: Mapping[str, Any],
     out: PathLike | None,
     progress: bool | Display,
@@ -112,9 +112,12 @@ def _announced(
     display = stack.enter_context(closing(display_for(progress)))
     s = plan.record.settings
     more = f", and up to {s.steps_cap:,} while it improves," if s.steps_cap > s.steps else ""
+    unit = "updates, from the log alone," if s.offline else f"steps{more}"
     display.say(
-        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} steps{more} in {folder.path}"
+        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} {unit} in {folder.path}"
     )
+    if plan.about_the_log:
+        display.say(plan.about_the_log)
     if lacks_its_gpu(plan.record):
         display.say("JAX finds no GPU, so this run goes on with the CPU.")
     for warning in plan.warnings:

@@ -51,7 +51,7 @@ Listener = Callable[[Event], bool | None]  # True asks the run to stop.
 def to_logs(logs: Logs, event: Event) -> None:
     match event:
         case Stepped(episodes=episodes):
-            logs.add("episodes", episodes)
+            logs.add("episodes", [(*x[:-1], *x.tracked) for x in episodes])
         case Measured(step, scheduled, seconds, updates, episode_count, means):
             logs.add("training", [(step, scheduled, updates, episode_count, *means.values())])
         case Evaluated(step, scheduled, seconds, member, result):
@@ -68,6 +68,7 @@ def to_tensorboard(board: Any, event: Event) -> None:
             values = {f"training/{name}": mean for name, mean in means.items()}
         case Evaluated(step, result=result):
             values = {"evaluation/return": result.mean_return, "evaluation/q_bias": result.q_bias}
+            values |= {f"evaluation/info.{key}": x for key, x in result.mean_tracked.items()}
         case _:
             return
     for name, value in values.items():

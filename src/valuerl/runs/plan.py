@@ -7,17 +7,28 @@ from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.catalog import Algo, built_in, find_algorithm, name_of
+from valuerl.agents.models import Model
 from valuerl.agents.optimizers import by_optax_name
 from valuerl.agents.resolve import Code, Task, bind, check_given, resolve
+from valuerl.data.log import Log
 from valuerl.envs.base import Source
 from valuerl.envs.source import EnvLike, find_source
-from valuerl.envs.trial import check_wrappers, ignores_seed, shares_state, with_origins
+from valuerl.envs.trial import (
+    check_tracked,
+    check_wrappers,
+    ignores_seed,
+    shares_state,
+    with_origins,
+)
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.evaluation.api import check_fit
+from valuerl.evaluation.baselines import Baseline, find_baseline
+from valuerl.evaluation.estimate import Holdout, hold_out, why_no_estimate
 from valuerl.evaluation.playing import MOST_SLOTS
 from valuerl.imports import (
     check_stored_reference,
@@ -28,10 +39,21 @@ from valuerl.imports import (
 )
 from valuerl.policy import Conditions, stored_conditions
 from valuerl.runs.budget import lengthened
+from valuerl.runs.head_start import (
+    Start,
+    begin_with,
+    check_weights,
+    describe_log,
+    log_again,
+    log_of,
+    name_of_log,
+    with_head_start,
+)
 from valuerl.runs.rehearsal import rehearse
 from valuerl.seeds import Stream
 from valuerl.settings import recipes
 from valuerl.settings.environment import wrappings
+from valuerl.settings.recipes import Recipe
 from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.portable import as_text
@@ -44,14 +66,19 @@ class Plan:
     record: Record
     algorithm: Algorithm
     code: Code
-    source: Source
+    source: Source | None  # None for a run that has only its log.
     eval_source: Source | None
     warnings: tuple[str, ...] = ()  # For the user to see, and for the run to keep.
     ignored: dict[str, str] = field(default_factory=dict)  # Optional settings, with the reason.
+    log: Log | None = None  # The part to learn from.
+    holdout: Holdout | None = None
+    about_the_log: str = ""
+    start: Model | None = None  # The weights to begin with.
+    baseline: Any = None
 
     @cached_property
     def learner(self) -> Learner:
-        return Learner(self.algorithm, self.record.figures)
+        return Learner(self.algorithm, self.record.figures, len(self.log or ()))
 
     @property
     def replay_bytes(self) -> int:
@@ -73,19 +100,20 @@ class Plan:
         return Conditions(
             self.record.env,
             sticky_actions=sticky,
-            fingerprint=self.source.fingerprint,
+            fingerprint=self.source.fingerprint if self.source else {},
             **s.model_dump(include=names),
         )
 
 
 def plan_new(
-    env: EnvLike,
+    env: EnvLike | None,
     given: Mapping[str, Any],
     eval_env: EnvLike | None = None,
     may_step: bool = True,
     optional: Collection[str] = (),
 ) -> Plan:
     """Unless `may_step`, the plan lacks origins and some checks, and is not one to train by."""
+    given, start = begin_with(given, has_env=env is not None)
     explicit = check_given(given, optional)
     algo, network = given.get("algo") or "auto", given.get("network")
     code = Code(
@@ -93,12 +121,21 @@ def plan_new(
         network and find_code(network, "network"),
         given.get("optimizer"),
     )
+    if env is None:
+        return _plan_from_the_log_alone(given, explicit, code, start, eval_env, optional)
     chosen = recipes.PRESETS.get(explicit.get("preset", ""), {}) | explicit
     # The wrappers as they were given: the settings keep only their names.
     options = chosen.get("env_kwargs"), chosen.get("sticky_actions"), given.get("wrappers")
     source = find_source(env, chosen.get("simulator"), *options)
     spaces = source.describe()
     eval_source = _eval_source(source, eval_env, spaces, *options)
+    if explicit.get("offline"):
+        eval_source = eval_source or source
+    if start:
+        spaces = start.fitted(spaces, source.name)
+    elif may_step and "data" in explicit:
+        spaces = with_origins(source, spaces)
+    log = log_of(given, explicit, spaces)
     defaults = dict(source.defaults)
     if eval_env is not None and eval_source:
         defaults.pop("eval_every", None)
@@ -107,11 +144,13 @@ def plan_new(
         explicit = {"eval_every": 0, **explicit}
     traits = bool(source.instance), type(source) is Source
     task = Task(spaces, _space_text(source, code), defaults, *traits)
+    task = with_head_start(task, explicit, log, start)
     algorithm, ignored = resolve(explicit, task, code, optional)
     warnings = tuple(_trial(source, eval_source, algorithm, may_step))
-    if may_step:
-        task = replace(task, spaces=with_origins(source, spaces))
-        algorithm = bind(type(algorithm), algorithm.settings.in_use(), task, code)
+    if may_step and not (start or log):
+        spaces = with_origins(source, spaces)
+    task = replace(task, spaces=replace(spaces, tracked=tuple(algorithm.settings.track or ())))
+    algorithm = bind(type(algorithm), algorithm.settings.in_use(), task, code)
     record = Record(
         env=source.id,
         env_name=source.name,
@@ -123,8 +162,65 @@ def plan_new(
         versions=package_versions(),
     )
     plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings, ignored))
+    return _readied(plan, log, start, given.get("baseline"), may_step)
+
+
+def _plan_from_the_log_alone(
+    given: Mapping[str, Any],
+    explicit: Recipe,
+    code: Code,
+    start: Start | None,
+    eval_env: EnvLike | None,
+    optional: Collection[str],
+) -> Plan:
+    if eval_env is not None:
+        raise UsageError("To score a log's policy, give the environment as env, with offline=True.")
+    log = log_of(given, explicit, start.fitted(None, "") if start else None)
+    assert log is not None
+    task = Task(log.spaces, _log_space_text(log.spaces, code), takes_workers=False, has_env=False)
+    task = with_head_start(task, explicit, log, start)
+    algorithm, ignored = resolve(explicit, task, code, optional)
+    record = Record(
+        env=None,
+        env_name=name_of_log(explicit["data"]),
+        has_env=False,
+        protocol="held-out episodes of the log",
+        solved_at=None,
+        settings=algorithm.settings,
+        spaces=log.spaces,
+        versions=package_versions(),
+    )
+    plan = _checked(Plan(record, algorithm, code, None, None, (), ignored))
+    return _readied(plan, log, start, given.get("baseline"), may_step=True)
+
+
+def _readied(
+    plan: Plan, log: Log | None, start: Start | None, baseline: Any, may_step: bool
+) -> Plan:
+    """With the log, the first weights and the baseline, once each is known to serve."""
+    record, s, holdout = plan.record, plan.record.settings, None
+    digest, about = (log.digest, describe_log(log)) if log else (None, "")
+    if log and log.spaces.actions != (actions := plan.algorithm.spaces.actions):
+        log = replace(log, action=actions.from_env(log.spaces.actions.to_env(log.action)))
+        log = replace(log, spaces=replace(log.spaces, actions=actions))  # Now factored, or not.
+    if log and not record.has_env:
+        log, holdout = hold_out(log, s.holdout, s.seed, why_no_estimate(plan.algorithm))
+    baseline = baseline if s.baseline else None
+    weights = start.policy.model if start else None
+    plan = replace(plan, log=log, holdout=holdout, about_the_log=about, start=weights)
+    if baseline:
+        find_baseline(baseline)
+    if baseline and plan.eval_source and may_step and not plan.eval_source.instance:
+        one_step = replace(plan.conditions, eval_max_steps=1)
+        trial = Baseline.of(baseline, record.spaces, one_step)
+        trial.evaluate(plan.eval_source, 1, 0, 1, s.seed, Stream.FINAL)
+    if s.track and plan.source and may_step:
+        check_tracked(plan.source, record.spaces)
     figures = rehearse(plan.learner) if may_step else ()
-    return replace(plan, record=record.model_copy(update={"figures": figures}))
+    if weights:
+        check_weights(plan.algorithm, weights)
+    record = record.model_copy(update={"figures": figures, "log_digest": digest})
+    return replace(plan, record=record, baseline=baseline)
 
 
 def plan_stored(
@@ -136,12 +232,24 @@ def plan_stored(
     wrappers: Sequence[Any] | None = None,
     network: Any = None,
     optimizer: Any = None,
+    data: Any = None,
+    baseline: Any = None,
 ) -> Plan:
     record = folder.record()
     s = record.settings
     if steps is not None:
         s = lengthened(s, validate(Settings, {"steps": steps}).steps)
         s = s.model_copy(update={"steps_cap": 0}) if s.steps_cap else s
+    if s.builds_on == recipes.BASELINE:
+        raise UsageError(f"{folder.path} holds a baseline's scores, and has nothing to train.")
+    record = record.model_copy(update={"settings": s})
+    if not record.has_env:
+        if env is not None or eval_env is not None:
+            raise UsageError("This run has only its log. To score it, use evaluate with env.")
+        code = _stored_code(folder, algo, network, optimizer)
+        task = Task(record.spaces, _log_space_text(record.spaces, code))
+        algorithm = bind(code.algo or built_in(s.builds_on), s.in_use(), task, code)
+        return _resumed(Plan(record, algorithm, code, None, None), folder, data, baseline)
     if env is None:
         if record.env is None:
             raise UsageError("This run trained on a function or an instance. Pass env= again.")
@@ -164,10 +272,24 @@ def plan_stored(
     task = Task(record.spaces, _space_text(source, code))
     algorithm = bind(code.algo or built_in(s.builds_on), s.in_use(), task, code)
     eval_source = _eval_source(source, eval_env, record.spaces, *options)
-    record = record.model_copy(update={"settings": s})
-    plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings))
-    rehearse(plan.learner)
-    return plan
+    eval_source = eval_source or (source if s.offline else None)
+    plan = Plan(record, algorithm, code, source, eval_source, warnings)
+    return _resumed(plan, folder, data, baseline)
+
+
+def _resumed(plan: Plan, folder: RunFolder, data: Any, baseline: Any) -> Plan:
+    record, s, start = plan.record, plan.record.settings, None
+    log = log_again(record, data)
+    if baseline is not None and short_name(baseline) != short_name(s.baseline or "none"):
+        raise UsageError(
+            f"This run's baseline is {s.baseline or 'none'}. Set another against it with evaluate."
+        )
+    if baseline is None and ":" in (s.baseline or ""):
+        baseline = find_stored_code(str(s.baseline), folder.path, "baseline")
+    if s.init and not folder.state_file.exists():
+        start = Start.open(s.init, plan.code.network, plan.code.algo)
+    ready = _readied(_checked(plan), log, start, baseline or s.baseline, may_step=True)
+    return replace(ready, record=record)
 
 
 def _stored_code(folder: RunFolder, algo: Algo | None, network: Any, optimizer: Any) -> Code:
@@ -194,6 +316,14 @@ def _space_text(source: Source, code: Code) -> str | None:
         return None
     with source.opened() as env:
         return as_text(env.observation_space)
+
+
+def _log_space_text(spaces: Spaces, code: Code) -> str | None:
+    if code.network is None:
+        return None
+    if spaces.terms is None:
+        raise UsageError("With a Minari dataset, a network of your own needs the environment too.")
+    return as_text(gym.spaces.Box(-np.inf, np.inf, spaces.leaves[0].shape))
 
 
 def _trial(

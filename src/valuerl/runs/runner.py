@@ -21,12 +21,14 @@ from valuerl.imports import import_extra
 from valuerl.policy import Policy
 from valuerl.runs import budget, events
 from valuerl.runs.assignments import Assignment
+from valuerl.runs.comparing import comparisons
 from valuerl.runs.events import Evaluated, Event, Listener, Measured, Noted, Stepped
 from valuerl.runs.keeper import Keeper
 from valuerl.seeds import Stream
 from valuerl.storage.checkpoint import Checkpoints
 from valuerl.storage.files import reading, set_aside, write_json, writing
-from valuerl.storage.logs import Logs, has_rows, log_files, logged_returns
+from valuerl.storage.logs import Logs, has_rows, log_files, logged_returns, tracked_columns
+from valuerl.training.logged import MixingTrainee, OfflineTrainee
 from valuerl.training.tally import Totals
 from valuerl.training.trainee import Trainee
 from valuerl.training.trainer import Trainer
@@ -59,12 +61,16 @@ class Runner:
         self._stack = stack
         self._plan, self._folder = plan, folder = assignment.plan, assignment.folder
         self._settings = s = plan.record.settings
-        self.trainee = Trainee(trainer, place, plan.algorithm, plan.source, stack)
+        kind = OfflineTrainee if s.offline else MixingTrainee
+        make = partial(kind, plan.log) if plan.log else Trainee
+        self.trainee: Trainee = make(trainer, place, plan.algorithm, plan.source, stack)
         self._checkpoints, self._keeper = Checkpoints(folder.checkpoint_folder), Keeper(s.keep)
         self._marks, self._evaluator = Bookmarks(), self._new_evaluator()
         resuming = self._checkpoints.state_file.exists()
         log_sizes, self._resume_note = self._restore() if resuming else ({}, None)
-        self._logs = Logs(folder.path, log_sizes, plan.record.figures)
+        if not resuming:
+            self.trainee.begin(plan.start)
+        self._logs = Logs(folder.path, log_sizes, plan.record.figures, plan.record.spaces.tracked)
         self._saved, self._saved_at = self._place() if resuming else None, time.monotonic()
         self._listeners: list[Listener] = [
             partial(events.to_logs, self._logs),
@@ -105,6 +111,8 @@ class Runner:
             self._listeners.append(partial(events.to_tensorboard, board))
         if assignment.callback:
             self._listeners.append(partial(events.to_callback, assignment.callback))
+        if self._plan.start and self._evaluator and self._settings.eval_every:
+            self._evaluate(self._evaluator)  # So that no later checkpoint is kept if it is worse.
 
     def wants_a_round(self) -> bool:
         """Do all that has fallen due. If the run is over, that includes finishing it."""
@@ -208,7 +216,8 @@ class Runner:
         model, clock, record = self.trainee.model, self.trainee.clock, self._plan.record
         totals, clock.totals = clock.totals, Totals()
         alpha = math.nan if model.log_alpha is None else float(jax.device_get(model).alpha)
-        means = totals.means(record.spaces.actions.kind == "discrete", alpha, record.figures)
+        own = record.figures, tracked_columns(record.spaces.tracked)
+        means = totals.means(record.spaces.actions.kind == "discrete", alpha, *own)
         self._marks.logged_step = self.steps
         moment = self._moment(self._settings.log_every)
         self._emit(Measured(*moment, clock.updates, totals.episodes, means))
@@ -247,6 +256,7 @@ class Runner:
             judgement = judge_run(
                 evaluator, self._policy(), final, curve, s.seed, self.steps, last_won
             )
+        judgement |= comparisons(self._plan, self._policy(), final, self._poll)
         # After the checkpoint, so that a longer run starts this log afresh.
         self._logs.add("final", final.rows() if final else [])
         self._logs.sizes()
@@ -259,6 +269,7 @@ class Runner:
             "policy_member": keeper.facts.policy_member,
             "final": final and final.to_dict(),
             **judgement,
+            **({"offline": True} if s.offline else {}),
             "notes": marks.notes,
         }
         write_json(self._folder.result_file, result)
@@ -297,7 +308,7 @@ class Runner:
         (arrays, facts), (kept, kept_facts) = trainee.saved(), self._keeper.saved()
         history = asdict(replace(self._marks, seconds=self._seconds())) | kept_facts
         facts |= {"history": history, "log_sizes": self._logs.sizes()}
-        rows = trainee.replay if replay else None
+        rows = trainee.replay if replay and not self._settings.offline else None
         self._checkpoints.save(arrays | kept, facts, trainee.ring, rows)
         self._policy().save(self._folder.policy_file)
         self._saved, self._saved_at = self._place(), time.monotonic()

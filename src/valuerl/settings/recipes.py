@@ -22,7 +22,12 @@ ALGORITHMS = {
     "tqc": "tqc:TQC",
     "lambda-ac": "lambda_ac:LambdaActorCritic",
     "mixed-ac": "mixed_ac:MixedActorCritic",
+    "bcq": "bcq:BCQ",
+    "awac": "awac:AWAC",
+    "mixed-awac": "awac:MixedAWAC",
 }
+
+BASELINE = "baseline"  # Stands for the algorithm where a study only scores a baseline.
 
 Kind = Literal["vector", "tabular", "image", "grid", "box", "image-box"]
 Recipe = dict[str, Any]
@@ -196,6 +201,26 @@ OPEN_ENDED: dict[Kind, Recipe] = {
     "box": {"steps": 64_000, "eval_every": OfBudget(1 / 8), "steps_cap": 5_000_000},
     "image-box": {"steps": 200_000, "steps_cap": 2_000_000},
 }
+
+# What `auto` builds on when it learns from a log alone, by the kind of the actions.
+OFFLINE_AUTO = {"discrete": "bcq", "box": "awac", "mixed": "mixed-awac"}
+
+# What any algorithm takes with a log and new steps, and with `init`.
+WITH_A_LOG: Recipe = {"warmup_steps": 0}
+WARM: Recipe = {"exploration_steps": 0}
+
+
+def offline(logged_steps: int) -> Recipe:
+    """A step is then an update. Scores don't pick the policy, since the environment only scores."""
+    return {
+        "steps": min(20_000, max(2_000, int(round(logged_steps / 10, -3)))),
+        "round_steps": 50,
+        "batch_size": 256,
+        "keep": "last",
+        "eval_every": OfBudget(0.2),
+        "holdout": 0.2,
+    }
+
 
 _AS_PUBLISHED: Recipe = {"scale_rewards": False}
 

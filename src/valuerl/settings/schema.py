@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from valuerl.errors import UsageError, unknown
 from valuerl.imports import reference_of
 from valuerl.settings.environment import EnvKwargs, Wrappers
+from valuerl.settings.references import Columns, Data, Names, Place
 
 
 def _number(value: Any) -> Any:
@@ -112,6 +113,38 @@ class Settings(BaseModel):
     tensorboard: bool = _setting(False, "Run", "Also write TensorBoard logs.")
     device: Literal["auto", "cpu", "gpu"] = _setting(
         "auto", "Run", "Where to learn. `auto` takes a GPU only for work that gains from one."
+    )
+
+    data: Data | None = _setting(
+        None, "Logs", "A log to learn from: a CSV or Parquet file, minari:ID, or a DataFrame."
+    )
+    offline: bool = _setting(
+        False, "Logs", "Learn from the log alone, so that the environment only scores."
+    )
+    columns: Columns | None = _setting(
+        None, "Logs", "Your table's names for action, reward, episode, terminated and truncated."
+    )
+    ignore: Names | None = _setting(None, "Logs", "Columns to leave out.")
+    decimal: Literal[".", ","] | None = _setting(
+        None, "Logs", "The table's decimal mark, where its numbers leave that open."
+    )
+    action_kind: Literal["discrete", "box"] | None = _setting(
+        None, "Logs", "Without an environment. Default: discrete for words, or up to 32 values."
+    )
+    holdout: Annotated[Share, Field(le=0.9)] = _setting(
+        0.0, "Logs", "Share of the episodes that estimate the value. Default: 0.2, or 40,000 steps."
+    )
+    data_share: Annotated[Share, Field(gt=0, le=0.9)] = _setting(
+        0.5, "Logs", "The log's share of the steps that enter the replay, beside new ones."
+    )
+    init: Place | None = _setting(
+        None, "Logs", "A run or a policy file whose weights this run begins with."
+    )
+    baseline: Code | None = _setting(
+        None, "Logs", "random, or your rule as my_module:function. It plays the final episodes too."
+    )
+    track: Names | None = _setting(
+        None, "Logs", "Keys of `info`, each summed over an episode for the logs and reports."
     )
 
     simulator: Literal["gymnasium", "envpool", "gymnax"] = _setting(
@@ -248,6 +281,12 @@ class Resolved(Settings):
     def recall(self) -> int:
         """The steps that learning reads for one state: its own, and those before it."""
         return self.memory_span + 2 if self.memory == "gru" else self.memory
+
+    @property
+    def log_lanes(self) -> int:
+        """The columns of the replay in which a log goes round, beside the environments'."""
+        share = self.data_share / (1 - self.data_share)
+        return max(1, round(self.num_envs * share)) if self.data and not self.offline else 0
 
     def in_use(self) -> dict[str, Any]:
         """The settings that have an effect, as JSON values."""

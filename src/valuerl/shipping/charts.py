@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
+from valuerl.data.flat import arrays_in
+from valuerl.evaluation.baselines import Baseline
+from valuerl.imports import short_name
 from valuerl.policy import Episode, Policy
-from valuerl.shipping.nesting import nested
 from valuerl.spaces.actions import Actions, DiscreteActions, choices_of
 from valuerl.spaces.described import Step
+from valuerl.spaces.nesting import nested
 
 EnvActions = Shaped[np.ndarray, "1 ..."]
 
@@ -32,11 +35,15 @@ class Chart(NamedTuple):
     bars: list[Bar]
 
 
-def charter(policy: Policy, names: Sequence[str]) -> Callable[[Step, EnvActions], Chart]:
+def charter(
+    policy: Policy, names: Sequence[str], env: Any = None
+) -> Callable[[Step, EnvActions], Chart]:
     """A function from a state and the action taken in it, each a batch of one, to their chart.
 
     For a policy with memory, call it at every step.
     """
+    if isinstance(policy, Baseline):
+        return partial(_action_taken, policy, names, env)
     actions, episode = policy.spaces.actions, policy.start()
     is_joint = isinstance(actions, DiscreteActions) and not actions.factored
     bars = _ValueBars(policy.spaces.choices, names) if is_joint else partial(_parts, actions)
@@ -79,6 +86,19 @@ class _ValueBars:
         ]
         some = f", best {MOST_BARS} of {actions.size:,}" if actions.size > MOST_BARS else ""
         return Chart(f"Q-values{some}", bars)
+
+
+def _action_taken(
+    baseline: Baseline, names: Sequence[str], env: Any, now: Step, action: EnvActions
+) -> Chart:
+    """A baseline has no values to show."""
+    taken = env.action if baseline.begin else baseline.spaces.actions.unbatch(action)[0]
+    if isinstance(taken, int) and len(names) == baseline.spaces.actions.size:
+        labels = [names[taken - env.action_space.start]]
+    else:
+        labels = [f"{x:.4g}" for _, array in arrays_in(env.action_space, taken) for x in array.flat]
+    bars = [Bar(label, "", 0, 1, "chosen") for label in labels[:MOST_BARS]]
+    return Chart(f"Action of {short_name(baseline.name)}", bars)
 
 
 def _parts(actions: Any, episode: Episode, now: Step, action: EnvActions) -> Chart:

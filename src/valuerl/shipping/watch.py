@@ -1,7 +1,7 @@
 """Filming a policy as it plays."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +11,9 @@ from pydantic import BaseModel, Field
 
 from valuerl.envs.serial import SerialPool
 from valuerl.envs.source import EnvLike
-from valuerl.evaluation.api import capped, source_for
-from valuerl.evaluation.playing import Evaluator
+from valuerl.evaluation.api import player_for
+from valuerl.evaluation.baselines import Baseline, is_baseline
+from valuerl.evaluation.playing import Acting, Evaluator
 from valuerl.policy import Policy, opened
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Seed, Size, validate
@@ -40,7 +41,7 @@ class _Options(BaseModel):
 
 
 def watch(
-    policy: Policy | PathLike,
+    policy: Policy | PathLike | Callable[..., Any],
     out: PathLike | None = None,
     *,
     env: EnvLike | None = None,
@@ -49,24 +50,26 @@ def watch(
     max_steps: int | None = None,
     wrappers: Sequence[Any] | None = None,
 ) -> Recording:
-    """Write a GIF or an MP4 of the policy beside its Q-values, by default watch.gif in its run.
+    """Write a GIF or an MP4 of a policy or a baseline playing, by default watch.gif in its run.
 
     The episodes start as those of `evaluate` do with the same seed, and get the same wrappers.
     """
     options = validate(_Options, {"episodes": episodes, "seed": seed, "max_steps": max_steps})
-    policy = opened(policy)
+    policy = policy if is_baseline(policy) else opened(policy)  # type: ignore[arg-type]
     if out is None:
-        out = (policy.file.parent if policy.file else Path()) / "watch.gif"
+        out = (getattr(policy, "file", None) or Path()).parent / "watch.gif"
     path = destination(out, FORMATS)
     video_format = FORMATS[path.suffix.lower()]
-    source = source_for(policy, env, wrappers=wrappers)
-    policy = capped(policy, source, options.max_steps)
+    policy, source = player_for(policy, env, None, wrappers, options.max_steps)
+    acting: Acting = "random" if isinstance(policy, Baseline) else "greedy"
     with camera_for(source, policy.spaces) as camera, replacing(path) as partial:
+        if isinstance(policy, Baseline):
+            camera = replace(camera, env=policy.steered(lambda env=camera.env: env)())
         stride = ceil(camera.steps_per_second / video_format.most_per_second)
         with video_format.open(partial, camera.steps_per_second / stride) as add_frame:
             pool = _FilmedPool(camera, policy, add_frame, stride, video_format.most_frames)
             played = Evaluator(pool, source.protocol).play(
-                policy, options.episodes, options.seed, Stream.USER_EVALUATION
+                policy, options.episodes, options.seed, Stream.USER_EVALUATION, acting
             )
     return Recording(path, [episode.score for episode in played], pool.frames, pool.complete)
 
@@ -81,7 +84,8 @@ class _FilmedPool(SerialPool):
         self.frames, self.complete = 0, True
         self._camera, self._add_frame = camera, add_frame
         self._stride, self._most_frames = stride, most_frames
-        self._chart_of, self._has_memory = charter(policy, camera.action_names), policy.has_memory
+        self._chart_of = charter(policy, camera.action_names, camera.env)
+        self._has_memory = policy.has_memory
         self._episode, self._playing = 0, False
 
     def step(self, actions: np.ndarray, active: Sequence[int] | None = None) -> None:

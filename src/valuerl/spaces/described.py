@@ -12,6 +12,7 @@ from valuerl.arrays import Array, Observation
 from valuerl.spaces.action_spaces import with_choices
 from valuerl.spaces.actions import Actions, choices_of
 from valuerl.spaces.observations import Leaf
+from valuerl.spaces.terms import Terms
 
 MASK_KEY = "action_mask"  # In `info`, or in a Dict observation.
 
@@ -25,6 +26,7 @@ class Step(NamedTuple):
     terminated: Bool[Array, "*batch"]
     truncated: Bool[Array, "*batch"]
     first: Bool[Array, "*batch"]
+    tracked: Float[Array, "*batch keys"] | None = None
 
     def rows(self, index: Array) -> "Step":
         others: Any = (None if array is None else array[index] for array in self[1:])
@@ -39,6 +41,8 @@ class Spaces:
     leaves: tuple[Leaf, ...]
     actions: Actions
     mask_in_observation: bool = False
+    tracked: tuple[str, ...] = ()  # The keys of `info` that each step keeps.
+    terms: Terms | None = None  # Of a table, where no environment gave the spaces.
 
     @property
     def has_images(self) -> bool:
@@ -97,6 +101,7 @@ class Spaces:
             terminated=np.zeros(batch, bool),
             truncated=np.zeros(batch, bool),
             first=np.zeros(batch, bool),
+            tracked=np.zeros((*batch, len(self.tracked))) if self.tracked else None,
         )
 
     def blank_action(self, *batch: int) -> Shaped[np.ndarray, "..."]:

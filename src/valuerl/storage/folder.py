@@ -50,6 +50,8 @@ class Record(BaseModel):
     settings: Resolved
     spaces: Spaces
     figures: tuple[FigureName, ...] = ()  # The algorithm's own columns of the training log.
+    log_digest: str | None = None  # Of the steps that were read from `data`.
+    has_env: bool = True
     versions: dict[str, str]
 
 

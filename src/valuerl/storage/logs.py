@@ -23,6 +23,15 @@ COLUMNS = {
 }
 
 
+def tracked_columns(keys: Iterable[str]) -> list[str]:
+    return [f"info.{key}" for key in keys]
+
+
+def columns_of(log: str, figures: Sequence[str], tracked: Sequence[str]) -> list[str]:
+    own = figures if log == "training" else ()
+    return [*COLUMNS[log].split(), *own, *tracked_columns(() if log == "timing" else tracked)]
+
+
 def log_files(folder: Path) -> dict[str, Path]:
     return {name: folder / f"{name}.csv" for name in COLUMNS}
 
@@ -34,7 +43,7 @@ def has_rows(folder: Path, name: str) -> bool:
 
 def logged_returns(folder: Path, log: str = "evaluations") -> dict[int, list[float]]:
     """By their step."""
-    with log_files(folder)[log].open() as file:
+    with log_files(folder)[log].open(encoding="utf-8") as file:
         by_step = groupby(csv.DictReader(file), itemgetter("step"))
         return {int(step): [float(row["return"]) for row in rows] for step, rows in by_step}
 
@@ -42,7 +51,13 @@ def logged_returns(folder: Path, log: str = "evaluations") -> dict[int, list[flo
 class Logs:
     """The logs from the sizes that a checkpoint recorded. Flushing cuts off what lies beyond."""
 
-    def __init__(self, folder: Path, sizes: Mapping[str, int], figures: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        sizes: Mapping[str, int],
+        figures: Sequence[str] = (),
+        tracked: Sequence[str] = (),
+    ) -> None:
         self._paths = log_files(folder)
         self._waiting = {name: io.StringIO() for name in COLUMNS}
         self._sizes = {name: sizes.get(name, 0) for name in COLUMNS}
@@ -51,7 +66,7 @@ class Logs:
                 message = f"{path} is damaged: it is shorter than at the last checkpoint."
                 raise Damaged(message).at(path)
             if not self._sizes[name]:
-                self.add(name, [[*COLUMNS[name].split(), *(figures if name == "training" else ())]])
+                self.add(name, [columns_of(name, figures, tracked)])
 
     def add(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
         csv.writer(self._waiting[name], lineterminator="\n").writerows(map(_cells, rows))

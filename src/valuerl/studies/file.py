@@ -3,7 +3,7 @@
 import math
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from valuerl.agents.catalog import built_in_fields
 from valuerl.errors import UsageError, unknown
+from valuerl.runs.head_start import name_of_log
 from valuerl.settings.schema import Seed, Settings, Size, validate
 from valuerl.storage.folder import PathLike
 from valuerl.studies.catalog import study_text
@@ -67,6 +68,7 @@ class Cell:
     shared: dict[str, Any]  # The settings from the top of the file.
     own: dict[str, Any]
     tried: dict[str, Any] = field(default_factory=dict)  # By a search, in place of both.
+    has_env: bool = True  # Or else `env` is only the name of its log.
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study
     search = None if searched is None else read_search(searched)
 
     def size(table: _Table, own: dict[str, Any]) -> int:
-        return len(table.envs or top.envs or []) * math.prod(
+        return len(table.envs or top.envs or [""]) * math.prod(
             map(len, _grid(top, table, own).values())
         )
 
@@ -119,6 +121,7 @@ def read_study(source: PathLike | Mapping[str, Any], seeds: Any = None) -> Study
             f"This study {has} {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it."
         )
     cells = [cell for name, table in tables.items() for cell in _cells(top, shared, name, *table)]
+    cells = [_beside(folder, cell) for cell in cells]
     _check_distinct("seed", top.seeds)
     _check_distinct("run", [f"{cell.variant} on {cell.env}" for cell in cells])
     if len(top.seeds) > most_seeds:
@@ -154,7 +157,9 @@ def _check_names(
     for settings in (shared, searched, asked, *(own for _, own in tables.values())):
         if misplaced := settings.keys() & _Top.model_fields.keys():
             raise UsageError(f"{min(misplaced)} belongs at the top of the file, above any [table].")
-    known = Settings.model_fields | built_in_fields()
+    known = Settings.model_fields | built_in_fields() | {"policy": None}
+    if "policy" in shared or "policy" in searched:
+        raise UsageError("policy belongs in a variant's own table, such as [variants.rule].")
     everywhere = [shared, *(own | table.grid for table, own in tables.values())]
     homes = dict.fromkeys(SEARCH_OPTIONS, "search") | dict.fromkeys(Decide.model_fields, "decide")
     if all(":" not in str(settings.get("algo")) for settings in (*everywhere, searched)):
@@ -191,11 +196,25 @@ def _grid(top: _Top, table: _Table, own: dict[str, Any]) -> dict[str, list[Any]]
 def _cells(
     top: _Top, shared: dict[str, Any], name: str, table: _Table, own: dict[str, Any]
 ) -> Iterator[Cell]:
-    if not (envs := table.envs or top.envs):
+    envs, grid = table.envs or top.envs, _grid(top, table, own)
+    if not envs and ("data" not in shared | own | grid or "policy" in own | grid):
         raise UsageError('The study needs environments, such as envs = ["CartPole-v1"].')
-    grid = _grid(top, table, own)
     for values in product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
         label = " ".join([name, *(f"{key}={value}" for key, value in point.items())]).strip()
-        for env in envs:
+        for env in envs or ():
             yield Cell(env, label, shared, own | point)
+        if not envs:
+            data = validate(Settings, {"data": (shared | own | point)["data"]}).data
+            yield Cell(name_of_log(str(data)), label, shared, own | point, has_env=False)
+
+
+def _beside(folder: Path | None, cell: Cell) -> Cell:
+    """A log or a stored run may lie beside the study's file, as its modules may."""
+
+    def found(settings: dict[str, Any]) -> dict[str, Any]:
+        names = [x for x in ("data", "init") if folder and isinstance(settings.get(x), str)]
+        paths = {name: Path(str(folder), settings[name]) for name in names}
+        return settings | {name: str(path) for name, path in paths.items() if path.exists()}
+
+    return replace(cell, shared=found(cell.shared), own=found(cell.own))

@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from valuerl.envs.wrappers import StateNoise
 from valuerl.errors import UsageError
 from valuerl.reports.manifest import Disturbance, Entry
+from valuerl.runs.baseline import SCORING, plan_baseline
 from valuerl.runs.device import wants_gpu
 from valuerl.runs.plan import Plan, plan_new
 from valuerl.runs.rehearsal import rehearse
@@ -62,7 +63,13 @@ class Job:
     def cohort(self) -> str | None:
         """The same for seeds that could share an axis of runs."""
         s = self.record.settings
-        return digest(self.made_from) if s.simulator == "gymnax" and s.device != "cpu" else None
+        is_plain = not (s.data or s.init or self.is_baseline)
+        can_share = is_plain and s.simulator == "gymnax" and s.device != "cpu"
+        return digest(self.made_from) if can_share else None
+
+    @property
+    def is_baseline(self) -> bool:
+        return "policy" in self.settings
 
     @property
     def sweep(self) -> dict[str, dict[str, Any]]:
@@ -108,15 +115,15 @@ def plan_cell(cell: Cell, robustness: Robustness, steps: Any) -> tuple[Job, dict
     plan, settings, ignored = _plan(cell, steps)
     with _about(cell):
         disturbances = list(_sweep(robustness, plan))
-    identity = identify(cell.env, plan.record.settings, settings)
+    identity = identify(cell.env, plan.record.settings, settings, plan.record.log_digest)
     job = Job(
         env=cell.env,
         settings=settings,
         record=plan.record,
         made_from=identity.parts,
         steps=plan.record.settings.steps,
-        replay_bytes=plan.replay_bytes,
-        wants_gpu=wants_gpu(plan.record),
+        replay_bytes=0 if "policy" in settings else plan.replay_bytes,
+        wants_gpu="policy" not in settings and wants_gpu(plan.record),
         disturbances=disturbances,
         modules=identity.modules,
         spec=gym.registry.get(cell.env),
@@ -137,15 +144,25 @@ def _plan(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]
             "their own, and name them as my_module:Name."
         )
     # Only workers step a simulator, so that its crash or its hang is one run's alone.
-    planned = partial(plan_new, cell.env, may_step=False)
+    planned: Any = partial(plan_new, cell.env if cell.has_env else None, may_step=False)
+    optional = cell.shared.keys() - cell.own.keys() | {*cell.tried}
     with _about(cell):
-        plan = planned(settings, optional=cell.shared.keys() - cell.own.keys() | {*cell.tried})
-        ignored = plan.ignored
+        if "policy" in settings:
+            unused = settings.keys() - SCORING - {"policy"}
+            ignored = {name: f"A baseline learns nothing, and has no {name}." for name in unused}
+            for name in sorted(unused & cell.own.keys()):
+                raise UsageError(ignored[name])
+            planned = partial(plan_baseline, cell.env)
+            plan = planned({name: x for name, x in settings.items() if name not in ignored})
+        else:
+            plan = planned(settings, optional=optional)
+            ignored = plan.ignored
+            rehearse(plan.learner)
         settings = {name: value for name, value in settings.items() if name not in ignored}
-        rehearse(plan.learner)
         if steps is not None:
             settings |= scaled(plan.record.settings, steps)
-        if "final_episodes" not in settings and not plan.record.settings.final_episodes:
+        has_score = plan.record.settings.final_episodes or not cell.has_env
+        if "final_episodes" not in settings and not has_score:
             settings["final_episodes"] = 20  # A study always needs a score.
         return planned(settings), settings, ignored
 
@@ -159,6 +176,10 @@ def _about(cell: Cell) -> Iterator[None]:
 
 
 def _sweep(robustness: Robustness, plan: Plan) -> Iterator[tuple[Disturbance, dict[str, Any]]]:
+    if plan.source is None:
+        if robustness.state_noise or robustness.action_disturb:
+            raise UsageError("[robustness] needs an environment.")
+        return
     if robustness.state_noise:
         with plan.source.make() as env:
             StateNoise(env, 0, robustness.noise_indices)

@@ -18,6 +18,7 @@ from valuerl.evaluation.scores import Evaluation
 from valuerl.interrupts import Aborted
 from valuerl.policy import load
 from valuerl.runs.assignments import Assignment, assign_new, assign_stored
+from valuerl.runs.baseline import score_baseline
 from valuerl.runs.loop import run_together
 from valuerl.runs.progress import Display
 from valuerl.storage.files import Damaged, set_aside, write_json
@@ -134,14 +135,18 @@ def _assign(
     if afresh:
         with locked(folder):
             set_aside([*folder.glob("[!.]*")], folder / DAMAGED)
-    run, display = RunFolder(folder), watch(folder)
+    if job.is_baseline:
+        score_baseline(job.env, job.settings, folder)
+        return None
+    run, display, env = RunFolder(folder), watch(folder), job.env if job.record.has_env else None
     prune = partial(_falls_short, job, folder) if job.bars else None
     if not _has_begun(folder):
-        return assign_new(stack, job.env, job.settings, folder, display, callback=prune)
-    code = {name: job.settings.get(name) for name in ("wrappers", "network", "optimizer")}
+        return assign_new(stack, env, job.settings, folder, display, callback=prune)
+    again = "wrappers", "network", "optimizer", "data", "baseline"
+    code = {name: job.settings.get(name) for name in again}
     # An equal run may go by another built-in name. What to import is for the study alone to say.
     code["algo"] = find_algorithm(algo) if ":" in (algo := job.settings.get("algo", "")) else None
-    return assign_stored(stack, run, None, display, job.env, callback=prune, **code)
+    return assign_stored(stack, run, None, display, env, callback=prune, **code)
 
 
 def _falls_short(job: Job, folder: Path, _: Evaluation) -> bool:
@@ -160,7 +165,10 @@ def _score(job: Job, folder: Path) -> None:
     given = job.settings.get
     for file, options in job.sweep.items():
         if not is_scored(folder / file):
-            policy = load(folder, network=given("network"), algo=given("algo"))
+            policy = given("policy") or load(folder, network=given("network"), algo=given("algo"))
+            if job.is_baseline:  # It has no file that remembers these.
+                s = job.record.settings
+                options |= {"env_kwargs": s.env_kwargs, "max_steps": s.eval_max_steps}
             result = evaluate(policy, job.env, wrappers=given("wrappers"), **options)
             (folder / file).parent.mkdir(exist_ok=True)
             write_json(folder / file, result.to_dict())

@@ -44,6 +44,7 @@ class Updates(NamedTuple):
 class Learner:
     algorithm: Algorithm
     figures: tuple[str, ...] = ()  # The names of the algorithm's own.
+    logged: int = 0  # The rows of a log, which the replay holds beside its `replay_size`.
 
     @cached_property
     def source(self) -> StepSource:
@@ -56,7 +57,9 @@ class Learner:
         most_rows = 2 * (max(s.steps, s.steps_cap) + (s.round_length + 1) * s.num_envs)
         size = min(s.replay_size, 1 << most_rows.bit_length())  # Like budgets share a compilation.
         sampler = Prioritized if s.prioritized else Recent if s.favor_recent else Uniform
-        ring = Ring(spaces, size, s.num_envs, s.gamma, sampler, *memory)
+        lanes = s.num_envs + s.log_lanes
+        size = (0 if s.offline else size * lanes // s.num_envs) + self.logged
+        ring = Ring(spaces, size, lanes, s.gamma, sampler, *memory)
         return Replayed(ring, s.n_step)
 
     @property
@@ -89,13 +92,19 @@ class Learner:
         now = schedules.for_updates(s, due.start, most, noise, rng)
         return Updates(np.int32(len(due)), now, bits, horizon)
 
+    def store(
+        self, state: State, replay: Replay, rows: Rows, horizon: Horizon, has_learned: Array
+    ) -> tuple[State, Replay]:
+        replay = self.ring.add(replay, rows)
+        return having_seen(self.algorithm, state, rows, horizon, has_learned), replay
+
     def store_and_learn(
-        self, state: State, replay: Replay, rows: Rows, updates: Updates
+        self, state: State, replay: Replay, rows: Rows | None, updates: Updates
     ) -> tuple[State, Replay, Sums]:
         """NaN weights make the sums NaN too."""
-        replay = self.ring.add(replay, rows)
-        has_learned = updates.now.number[0] > 0
-        state = having_seen(self.algorithm, state, rows, updates.horizon, has_learned)
+        if rows is not None:
+            has_learned = updates.now.number[0] > 0
+            state, replay = self.store(state, replay, rows, updates.horizon, has_learned)
         learn = self._in_blocks if self.takes_lessons else self._one_by_one
         state, replay, sums = learn(state, replay, updates, jnp.zeros(2 + len(self.figures)))
         weights = jnp.concatenate(

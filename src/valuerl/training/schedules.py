@@ -11,6 +11,7 @@ from valuerl.equations import linear
 from valuerl.settings.schema import Resolved
 
 LAST_TOLERANCE = 0.02  # As a share of the first, so that a run ends on all but unbiased returns.
+EASING_IN = 200  # Updates over which the rate rises, since a new optimiser's first steps are large.
 SHORTEST_CUT = 50
 UNCUT = 1 / 8  # Of the environments, so that a late reward is seen from the start.
 
@@ -20,7 +21,8 @@ def exploration(
 ) -> Float[np.ndarray, "time 2"]:
     """ε and the temperature."""
     epsilon, temperature = algorithm.exploration_at(steps)
-    epsilon = np.where(steps < algorithm.settings.warmup_steps, 1, epsilon)
+    if not algorithm.settings.init:  # A stored policy takes the first steps itself.
+        epsilon = np.where(steps < algorithm.settings.warmup_steps, 1, epsilon)
     return np.stack(np.broadcast_arrays(epsilon, temperature), -1).astype(np.float32)
 
 
@@ -45,9 +47,10 @@ def for_updates(
     numbers = first + np.arange(count + 1)
     steps = s.warmup_steps + (numbers + 1) * s.steps_per_update
     final_rate = s.learning_rate * s.learning_rate_decay
+    rate = linear(s.learning_rate, final_rate, s.decay_steps, steps[:-1])
     return Now(
         number=numbers[:-1].astype(np.int32),
-        learning_rate=linear(s.learning_rate, final_rate, s.decay_steps, steps[:-1]),
+        learning_rate=rate * linear(0.0, 1.0, EASING_IN, numbers[1:]) if s.init else rate,
         # A copy follows an update if a multiple of the period comes before the next one.
         copy_target=np.diff(np.ceil(steps / (s.target_period or np.inf))) > 0,
         trace_tolerance=s.trace_tolerance * linear(1.0, LAST_TOLERANCE, s.decay_steps, steps[:-1]),

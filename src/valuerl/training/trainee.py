@@ -14,6 +14,7 @@ from valuerl.agents.models import Model
 from valuerl.envs.base import Source
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.pytree import by_name, from_named, misfit, to_named
+from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Rows
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
@@ -23,6 +24,7 @@ from valuerl.training.learner import Sums
 from valuerl.training.tally import Episode, Totals, tally
 from valuerl.training.trainer import Trainer, TrainingState, Work
 from valuerl.training.units import horizon_of
+from valuerl.training.warm_start import lengths_behind, with_weights
 
 Arrays = dict[str, np.ndarray]
 
@@ -50,18 +52,37 @@ class Trainee:
     collected: Trajectory | Exception
 
     def __init__(
-        self, trainer: Trainer, place: int, algorithm: Algorithm, source: Source, closing: ExitStack
+        self,
+        trainer: Trainer,
+        place: int,
+        algorithm: Algorithm,
+        source: Source | None,
+        closing: ExitStack,
     ) -> None:
         self.trainer, self.place, self.algorithm = trainer, place, algorithm
         self.settings = s = algorithm.settings  # Its budget and schedules may grow.
         self.ring = trainer.learner.ring
-        self.clock, self._running = Clock(), np.zeros((s.num_envs, 4))
-        self.is_whole = self.knows_episodes = True
+        self.clock, self._running = Clock(), np.zeros((s.num_envs, 4 + len(s.track or ())))
+        self.is_whole, self.knows_episodes = True, not s.offline
         self.older_model_has_learned = False
         agent = jax.device_put(algorithm.init(generator(s.seed, Stream.WEIGHTS)))
         self._noise_size = algorithm.noise_size(agent.model)
         trainer.put(place, TrainingState(agent, agent.model, jax.jit(self.ring.empty)()))
-        trainer.collector.join(place, s.seed, source, closing)
+        if not s.offline:
+            trainer.collector.join(place, s.seed, source, closing)
+
+    def begin(self, start: Model | None) -> None:
+        """For a run that has no checkpoint to restore."""
+        if start is not None:
+            own, clock = self._own(self.trainer.state), self.clock
+            agent = jax.device_put(with_weights(own.agent, start))
+            self.trainer.put(self.place, TrainingState(agent, agent.model, own.replay))
+            lengths = lengths_behind(start, self.settings.gamma)
+            clock.shortest_terminated, clock.longest_episode = lengths
+
+    @property
+    def horizon(self) -> Horizon:
+        return horizon_of(self.settings, self.clock.shortest_terminated, self.clock.longest_episode)
 
     @property
     def model(self) -> Model:
@@ -91,7 +112,7 @@ class Trainee:
 
     def count(self) -> list[Episode]:
         """Count the steps that were collected, and plan the updates that fall due."""
-        s, clock, trajectory = self.settings, self.clock, self.collected
+        clock, trajectory = self.clock, self.collected
         if isinstance(trajectory, Exception):
             raise trajectory
         self.settle()
@@ -100,18 +121,22 @@ class Trainee:
         episodes = tally(trajectory, self._running, clock.totals, clock.steps)
         clock.steps += (new_steps := int((~trajectory.steps.first).sum()))
         self._note_lengths(trajectory.steps, episodes)
+        self.plan_updates(self.rows_of(trajectory), new_steps)
+        return episodes
 
+    def rows_of(self, trajectory: Trajectory) -> Rows:
+        return Rows.of(trajectory.action, trajectory.steps, self.settings.clip_rewards)
+
+    def plan_updates(self, rows: Rows | None, new_steps: int) -> None:
+        s, clock, horizon = self.settings, self.clock, self.horizon
         first, clock.updates_due = clock.updates_due, schedules.updates_due(s, clock.steps)
         due = range(first, clock.updates_due if clock.steps >= clock.refill_until else first)
-        horizon = horizon_of(s, clock.shortest_terminated, clock.longest_episode)
         rng = generator(s.seed, Stream.LEARNING, clock.rounds)
         updates = self.trainer.learner.plan(s, due, new_steps, self._noise_size, horizon, rng)
-        rows = Rows.of(trajectory.action, trajectory.steps, s.clip_rewards)
         self.work = Work(rows, updates, self._learned)
         clock.rounds += 1
         clock.updates += len(due)
         clock.totals.updates += len(due)
-        return episodes
 
     def saved(self) -> tuple[Arrays, dict[str, Any]]:
         """All but the replay."""
@@ -143,6 +168,8 @@ class Trainee:
     def continue_episodes(self, arrays: Arrays, has_replay: bool) -> str | None:
         """After `restore`. Returns a sentence on whatever could not go on as it was."""
         s = self.algorithm.settings
+        if not self.clock.rounds:
+            return None
         envs = {n.removeprefix("envs."): x for n, x in arrays.items() if n.startswith("envs.")}
         if has_replay and envs:
             cut = self.trainer.collector.restore(self.place, envs, self.clock.rounds)
@@ -181,6 +208,8 @@ class Trainee:
 
 def collect(trainees: Sequence[Trainee]) -> None:
     """For runs of one trainer. Each one's `count` raises whatever its environments did."""
+    if trainees[0].settings.offline:
+        return
     requests = {}
     for one in trainees:
         model = one.older_model if one.algorithm.settings.overlap else one.model

@@ -32,7 +32,7 @@ class TrainingState(NamedTuple):
 class Work(NamedTuple):
     """One run's share of the call that learns."""
 
-    rows: Rows
+    rows: Rows | None
     updates: Updates
     on_done: Callable[[Sums], None]
 
@@ -46,7 +46,9 @@ class Trainer:
 
     state: TrainingState
 
-    def __init__(self, learner: Learner, source: Source, runs: int, closing: ExitStack) -> None:
+    def __init__(
+        self, learner: Learner, source: Source | None, runs: int, closing: ExitStack
+    ) -> None:
         algorithm, self.learner, self.axis = learner.algorithm, learner, RunAxis(runs)
         self.collector: Collector = (
             CompiledCollector(algorithm, self.axis, source.env, source.params)

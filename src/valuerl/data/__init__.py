@@ -1,0 +1,1 @@
+"""Logged decisions: tables and Minari datasets, read into the replay's own layout."""

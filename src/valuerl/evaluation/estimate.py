@@ -1,0 +1,213 @@
+"""A policy's value, from logged episodes that it did not learn from.
+
+The policy is played through the log: each of its decisions goes on as the nearest logged ones with
+a like action did. Its Q-values correct for the distance to those, as in bias-corrected matching,
+and a jackknife over the episodes gives the interval.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from valuerl import figures
+from valuerl.agents.algorithm import Algorithm
+from valuerl.arrays import Array
+from valuerl.data.log import Log
+from valuerl.figures import Estimate
+from valuerl.policy import Policy
+from valuerl.seeds import Stream, generator
+
+FEWEST_EPISODES, MOST_STEPS = 10, 40_000  # That are held out.
+LONGEST = 1_000, 100  # Longer episodes are cut to the first of these that gives enough pieces.
+NEIGHBOURS = 8
+FAR = 0.5  # In deviations of the features.
+MOST_FAR = 0.1  # The share of the policy's decisions that may have no logged one nearer than that.
+FEWEST_STEPS = 50  # On which the estimate must rest, counted by their weights.
+APART = 1e4  # The distance between two discrete actions.
+GROUPS = 20
+Values = Float[np.ndarray, " 1+groups"]  # From all episodes, and then without each group of them.
+
+
+class Unsupported(Exception):
+    """The log can't support an estimate. The message is a clause that says why."""
+
+
+class Holdout(NamedTuple):
+    log: Log | None
+    logged_returns: Float[np.ndarray, " episodes"]  # Of the whole log, cut up in the same way.
+    refusal: str = ""  # Why nothing is held out.
+
+
+def why_no_estimate(algorithm: Algorithm) -> str:
+    """Empty unless that is known before training."""
+    if algorithm.spaces.has_images or algorithm.settings.network:
+        return "nothing tells which observations are alike, for images or a network of your own"
+    return "a policy with memory can't be pieced together from other episodes" * bool(
+        algorithm.settings.memory
+    )
+
+
+def hold_out(log: Log, share: float, seed: int, refusal: str = "") -> tuple[Log, Holdout]:
+    """The part to learn from, and the rest. Where no estimate can come, all is learned from."""
+    for longest in LONGEST if share and not refusal else ():
+        starts, lengths = log.pieces(longest)
+        count = round(len(starts) * min(share, MOST_STEPS / log.transitions))
+        if count >= FEWEST_EPISODES:
+            is_held = generator(seed, Stream.HOLDOUT).permutation(len(starts)) < count
+            rest, held = (log.spans(starts[x], lengths[x]) for x in (~is_held, is_held))
+            return rest, Holdout(held, np.append(rest.returns, held.returns))
+    too_few = (
+        f"the log is too short to hold out {FEWEST_EPISODES} episodes, or as many stretches of "
+        f"{LONGEST[-1]} steps"
+    )
+    return log, Holdout(None, log.returns, refusal or (too_few if share else "holdout is 0"))
+
+
+def estimate(
+    policy: Policy, holdout: Holdout, baseline: tuple[str, Callable[[Log], Array]] | None = None
+) -> dict[str, Any]:
+    """The entry of result.json. A baseline has its name, and gives its action for each row."""
+    log, logged = holdout.log, figures.mean(holdout.logged_returns)
+    entry: dict[str, Any] = {"value": None, "interval": None, "logged": _entry(logged)}
+    if log is None:
+        return entry | {"reason": holdout.refusal}
+    entry |= {"episodes": len(log.starts), "horizon": int(log.lengths.max())}
+    matcher = _Matcher(policy, log)
+    try:
+        ours = matcher.values(np.asarray(policy.model.best_action(*log.steps[:2])))
+    except Unsupported as reason:
+        return entry | {"reason": str(reason)}
+    value = ours.estimate()
+    reach = np.hypot(value.high - value.value, logged.high - logged.value)
+    gain = value.value - logged.value
+    entry |= _entry(value) | {"gain": _entry(Estimate(gain, gain - reach, gain + reach))}
+    if baseline:
+        name, act = baseline
+        try:
+            theirs = matcher.values(act(log))
+        except Unsupported as reason:
+            return entry | {"baseline": {"name": name, "value": None, "reason": str(reason)}}
+        difference = _Played(ours.values - theirs.values, ours.correction - theirs.correction)
+        found = _entry(theirs.estimate()) | {"difference": _entry(difference.estimate())}
+        entry["baseline"] = {"name": name, **found}
+    return entry
+
+
+def _entry(x: Estimate) -> dict[str, Any]:
+    return {"value": x.value, "interval": [x.low, x.high] if np.isfinite(x.low) else None}
+
+
+class _Played(NamedTuple):
+    values: Values
+    correction: float  # What the Q-values added. They may be wrong by as much.
+
+    def estimate(self) -> Estimate:
+        value, others = float(self.values[0]), self.values[1:]
+        noise = figures.margin((len(others) - 1) * others.std(ddof=1), len(others))
+        reach = float(np.hypot(noise, self.correction))
+        return Estimate(value, value - reach, value + reach)
+
+
+@dataclass
+class _Matcher:
+    """A row stands for its state. One that is no episode's first also for the step into it."""
+
+    policy: Policy
+    log: Log
+
+    def __post_init__(self) -> None:
+        from scipy.spatial import KDTree
+
+        steps, model = self.log.steps, self.policy.model
+        self.inputs = model.inputs(steps.observation)
+        states = np.concatenate(self.inputs.vectors, -1)
+        is_reading = np.concatenate(
+            [[x.kind == "vector"] * x.width for x in self.log.spaces.leaves]
+        )
+        self.states = states / np.where(is_reading & (states.std(0) > 0), states.std(0), 1)
+        # Equal decisions count as one point, so that all of them are used, however many they are.
+        self.ends = np.flatnonzero(~steps.first)
+        taken = np.roll(self.log.action, -1, 0)
+        points, self.point_of, self.counts = _distinct(self._points(taken)[self.ends - 1])
+        self.tree, self.q_taken = KDTree(points), self._q(taken)[self.ends - 1]
+
+    def values(self, action: Array) -> _Played:
+        steps, ends = self.log.steps, self.ends
+        asked, asked_by, _ = _distinct(self._points(action))
+        near, distance = self._nearest(asked)
+        going = ~steps.terminated[ends]
+        to_points = _one_hot(self.point_of, len(self.counts))
+        to_asked = _one_hot(asked_by[ends], len(asked)).multiply(going[None]).tocsr()
+
+        episodes = len(self.log.starts)
+        groups = np.arange(episodes) % min(GROUPS, episodes)
+        # A step that is left out keeps a trace of weight, for the decisions that have no other.
+        kept = np.where(groups[:, None] == np.arange(-1, groups.max() + 1)[None], 1e-6, 1)
+        weight = np.repeat(kept, self.log.lengths, 0)
+        mass = near @ (to_points @ weight)
+        here = _one_hot(asked_by[self.log.starts], len(asked)) @ (kept / kept.sum(0)[None])
+        visits, backwards = np.zeros_like(here), near.T.tocsr()
+        for share in self._not_cut():
+            visits += share * here
+            here = to_asked @ (weight * (backwards @ (here / mass))[self.point_of])
+        uses = weight * (backwards @ (visits / mass))[self.point_of]
+
+        if (far := visits[distance > FAR, 0].sum() / visits[:, 0].sum()) > MOST_FAR:
+            raise Unsupported(f"{far:.0%} of its decisions are unlike any in the held-out episodes")
+        if (effective := uses[:, 0].sum() ** 2 / (uses[:, 0] ** 2).sum()) < FEWEST_STEPS:
+            raise Unsupported(f"it would rest on only about {effective:.0f} held-out steps")
+        q_asked = np.zeros(len(asked))
+        q_asked[asked_by] = self._q(action)
+        correction = q_asked @ visits - self.q_taken @ uses
+        return _Played(steps.reward[ends] @ uses + correction, float(correction[0]))
+
+    def _points(self, action: Array) -> Float[np.ndarray, "rows n"]:
+        columns, choices = action.reshape(len(action), -1), self.policy.spaces.choices
+        is_choice = np.arange(columns.shape[1]) < (choices.indices if choices else 0)
+        # An amount counts in the deviations of a uniform one.
+        return np.concatenate([self.states, np.where(is_choice, APART, 3**0.5) * columns], 1)
+
+    def _q(self, action: Array) -> Float[np.ndarray, " rows"]:
+        model = self.policy.model
+        if action.dtype.kind == "f":
+            return np.asarray(model.q_values(self.inputs, action), float)
+        values = model.values(self.inputs)
+        taken = np.take_along_axis(np.asarray(values.centred), action[..., None], -1)
+        summed = values._replace(centred=taken.reshape(len(action), -1).sum(1))
+        return np.asarray(model.uncentred(summed), float)
+
+    def _nearest(self, asked: Float[np.ndarray, "n width"]) -> tuple[Any, Float[np.ndarray, " n"]]:
+        """For each decision, the fewest nearest points that hold enough logged ones."""
+        ranks = list(range(1, min(NEIGHBOURS, len(self.counts)) + 1))
+        distance, found = self.tree.query(asked, ranks, eps=0.5)
+        before = self.counts[found].cumsum(1) - self.counts[found]
+        used = (before < NEIGHBOURS) & (distance <= distance[:, :1] + FAR)
+        return _ones(used.nonzero()[0], found[used], (len(asked), len(self.counts))), distance[:, 0]
+
+    def _not_cut(self) -> Float[np.ndarray, " horizon"]:
+        """Kaplan and Meier's chance that no cut has come before each step."""
+        lengths = self.log.lengths
+        ended = np.bincount(lengths)
+        cut = np.bincount(lengths[~self.log.terminated], minlength=len(ended))
+        at_risk = len(lengths) - ended.cumsum() + cut
+        return np.cumprod(1 - cut[:-1] / at_risk[:-1])
+
+
+def _distinct(rows: Float[np.ndarray, "n width"]) -> tuple[Any, Any, Any]:
+    return np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+
+
+def _one_hot(places: Int[np.ndarray, " n"], size: int) -> Any:
+    """As [size, n], which sums a vector's entries by their places."""
+    return _ones(places, np.arange(len(places)), (size, len(places)))
+
+
+def _ones(
+    rows: Int[np.ndarray, " n"], columns: Int[np.ndarray, " n"], shape: tuple[int, int]
+) -> Any:
+    from scipy.sparse import csr_array  # Here, so that no other run waits for it.
+
+    return csr_array((np.ones(len(rows)), (rows, columns)), shape)
