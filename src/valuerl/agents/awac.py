@@ -26,11 +26,19 @@ HEAVIEST = 3.0  # The log of the largest weight.
 
 class AWAC(LambdaActorCritic):
     sharpness: Weight = setting(
-        2.0, "Favours better logged actions, per deviation of the advantage. 0 only imitates."
+        1.3, "Favours better logged actions, per deviation of the advantage. 0 only imitates."
     )
-    pull: Weight = setting(0.0, "x")
+    pull: Weight = setting(0.4, "Also moves the actor up the critics' slope, as TD3+BC does.")
 
-    defaults: ClassVar = {"actor_rate": 1.0, "damp_spikes": False, "favor_recent": False}
+    defaults: ClassVar = {
+        "gamma": 0.995,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "learning_rate_decay": 0.05,
+        "actor_rate": 1.0,
+        "tau": 0.2,
+        "damp_spikes": False,
+    }
 
     def conditions(self) -> Iterator[Condition]:
         yield "leap target_entropy", False, "to actors that follow the critics' gradient"
@@ -40,28 +48,25 @@ class AWAC(LambdaActorCritic):
         """What was known when the log's amounts were chosen, and those."""
         return model.inputs(batch.observation), batch.action
 
-    def advantage(self, model: Any, critic: Network, batch: Any) -> tuple[PerSample, Array]:
-        """(Q(s, a) − Q(s, π(s))) over its deviation, and that."""
+    def advantage(self, model: Any, critic: Network, batch: Any) -> PerSample:
+        """A = Q(s, a) − Q(s, π(s))"""
         actor = model.exploring()
         own = actor.situation(batch.observation, batch.mask)
         chosen = model.judged_by(critic, own, jnp.tanh(actor.mean(own))).centred
-        advantage = model.judged_by(critic, *self.logged(model, batch)).centred - chosen
-        deviation = jnp.sqrt((batch.weight * advantage**2).mean()) + 1e-6 * model.scale
-        return advantage / stop_gradient(deviation), deviation
+        return (model.judged_by(critic, *self.logged(model, batch)).centred - chosen) / model.scale
 
     def weights(self, advantage: PerSample, batch: Any) -> PerSample:
-        """In proportion to exp(sharpness · A), with a sum of 1."""
-        weight = batch.weight * jnp.exp((self.sharpness * advantage).clip(max=HEAVIEST))
+        """In proportion to exp(sharpness · A / its deviation), with a sum of 1."""
+        deviation = jnp.sqrt((batch.weight * advantage**2).mean()) + 1e-6
+        weight = batch.weight * jnp.exp((self.sharpness * advantage / deviation).clip(max=HEAVIEST))
         return stop_gradient(weight / weight.sum().clip(1e-30))
 
     def actor_loss(self, model: Any, critic: Network, batch: Any, now: Now) -> tuple[Array, Array]:
-        """Σ w ‖π(s) − a‖². The entropy is given as on target, which keeps α still."""
+        """Σ w ‖π(s) − a‖² − pull · Q(s, π(s)). The entropy is given as on target, which keeps α still."""
         inputs, amounts = self.logged(model, batch)
-        advantage, _ = self.advantage(model, critic, batch)
+        advantage = self.advantage(model, critic, batch)
         miss = ((jnp.tanh(model.exploring().mean(inputs)) - amounts) ** 2).mean(-1)
-        loss = self.weights(advantage, batch) @ miss
-        if self.pull:
-            loss += self.pull * (batch.weight * advantage).mean() * stop_gradient(miss.mean())
+        loss = self.weights(advantage, batch) @ miss + self.pull * (batch.weight * advantage).mean()
         return loss, jnp.asarray(self.target_entropy)
 
 
@@ -76,5 +81,5 @@ class MixedAWAC(AWAC, MixedActorCritic):
         """−Σ w log π(k|s)"""
         logits = model.preferences(model.inputs(batch.observation))
         log_chances = log_softmax(mask_illegal(logits, model.actions.choices.legal(None)))
-        weights = self.weights(self.advantage(model, self.guide(model, now), batch)[0], batch)
+        weights = self.weights(self.advantage(model, self.guide(model, now), batch), batch)
         return -weights @ of_parts(log_chances, model.actions.split(batch.action)[0])

@@ -16,6 +16,7 @@ from valuerl.agents.models import MakeNetwork, Valuation
 from valuerl.agents.q_learning import QArchitecture, QLearning, QModel
 from valuerl.agents.traces import Appraisal, steps_left_loss, traced_targets
 from valuerl.arrays import Array, Mask, Observation
+from valuerl.behaviors import aligned
 from valuerl.equations import log_softmax, mask_illegal
 from valuerl.networks.heads import td_loss
 from valuerl.networks.inputs import Inputs
@@ -24,6 +25,8 @@ from valuerl.replay.windows import Batch, Window
 from valuerl.settings.recipes import Recipe
 from valuerl.settings.schema import Share, Weight, setting
 
+USUAL = 3.0  # The largest square that an evenly spread feature has.
+STRANGE = 4.0  # How fast caution grows beyond that.
 WALL = 100.0  # In typical rewards. It is finite, since a mask may leave no supported action.
 
 
@@ -54,14 +57,26 @@ class SupportedQModel(QModel):
         a, logits = self.architecture, self.logits(inputs)
         log_ratio = logits - logits.max(-1, keepdims=True)
         shortfall = logits.__array_namespace__().minimum(log_ratio - math.log(a.threshold), 0)
-        return self.values(inputs).centred + self.scale * (a.caution * log_ratio + WALL * shortfall)
+        caution = a.caution * (1 + STRANGE * aligned(self.strangeness(inputs), logits))
+        return self.values(inputs).centred + self.scale * (caution * log_ratio + WALL * shortfall)
+
+    def strangeness(self, inputs: Inputs) -> Float[Array, "batch 1"] | float:
+        """How far the mean square of the standardised inputs exceeds what is usual.
+
+        Few steps tell the values of such a state, and a policy that trusts them can stick in it.
+        """
+        if not self.architecture.normalize or not inputs.vectors:
+            return 0.0
+        squares = sum((x * x).sum(1, keepdims=True) for x in inputs.vectors)
+        excess = squares / sum(x.shape[1] for x in inputs.vectors) - USUAL
+        return excess.__array_namespace__().maximum(excess, 0)
 
 
 class BCQ(QLearning):
     threshold: Annotated[Share, Field(gt=0)] = setting(
         1.0, "How often the log must take an action, beside its favourite. Default: 0.2 / actions."
     )
-    caution: Weight = setting(0.05, "Leans to the log's usual actions. In typical rewards.")
+    caution: Weight = setting(0.045, "Leans to the log's usual actions, and more in unusual states.")
     advantage_learning: Share = setting(
         0.0, "Widens the gaps between actions inside the network; 0 for none.", lt=1
     )
@@ -72,10 +87,12 @@ class BCQ(QLearning):
         "normalize": True,
         "layer_norm": True,
         "center_rewards": True,
-        "trace": 0.7,
+        "trace": 0.4,
+        "advantage_learning": 0.5,
         "n_step": 8,
         "tau": 1.0,
         "learning_rate_decay": 0.02,
+        "vector": {"learning_rate": 2e-3},
         "image": {"normalize_images": True, "slim_images": True, "hidden": (256,)},
         "grid": {"normalize_images": True},
     }
@@ -83,7 +100,9 @@ class BCQ(QLearning):
     def implied(self, chosen: Collection[str]) -> Recipe:
         choices = self.spaces.choices
         most = max(choices.sizes) if choices.factored else choices.size
-        return super().implied(chosen) | {"threshold": 0.2 / most}
+        is_narrow = sum(leaf.width for leaf in self.spaces.leaves) <= 4 and not self.settings.memory
+        small = {"hidden": (64, 64)} if is_narrow else {}
+        return super().implied(chosen) | small | {"threshold": 0.2 / most}
 
     def conditions(self) -> Iterator[Condition]:
         yield from super().conditions()

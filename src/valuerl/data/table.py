@@ -167,7 +167,7 @@ def _leaves(cells: Cells, observation: dict[str, Column], spaces: Spaces) -> Ite
                     raise cells.fault(name, misfits, "{} lies outside the observation space.")
         kind = np.dtype(leaf.dtype) if leaf.origin else leaf.stored_dtype
         given = np.stack([observation[name] for name in own], -1, dtype=kind, casting="unsafe")
-        yield leaf.read(given.reshape(-1, *leaf.shape), may_be_batch=True)
+        yield leaf.stored(given.reshape(-1, *leaf.shape))
 
 
 def _mask(

@@ -25,6 +25,7 @@ LONGEST = 1_000, 100  # Longer episodes are cut to the first of these that gives
 NEIGHBOURS = 8
 FAR = 0.5  # In deviations of the features.
 MOST_FAR = 0.1  # The share of the policy's decisions that may have no logged one nearer than that.
+MOST_DRIFT = 1.0
 FEWEST_STEPS = 50  # On which the estimate must rest, counted by their weights.
 APART = 1e4  # The distance between two discrete actions.
 GROUPS = 20
@@ -159,10 +160,28 @@ class _Matcher:
             raise Unsupported(f"{far:.0%} of its decisions are unlike any in the held-out episodes")
         if (effective := uses[:, 0].sum() ** 2 / (uses[:, 0] ** 2).sum()) < FEWEST_STEPS:
             raise Unsupported(f"it would rest on only about {effective:.0f} held-out steps")
+        if self._drift(asked, near, visits[:, 0]) > MOST_DRIFT:
+            raise Unsupported(
+                "the held-out states lie too far apart to follow a process that moves so smoothly"
+            )
         q_asked = np.zeros(len(asked))
         q_asked[asked_by] = self._q(action)
         correction = q_asked @ visits - self.q_taken @ uses
         return _Played(steps.reward[ends] @ uses + correction, float(correction[0]))
+
+    def _drift(self, asked: Array, near: Any, visits: Float[np.ndarray, " n"]) -> float:
+        """How far a feature strays in an episode by the leaps to logged states, in its deviations.
+
+        Leaps do no harm where they drown in the randomness of the process's own steps.
+        """
+        states, ends = self.states.astype(float), self.ends
+        shares = near @ _one_hot(self.point_of, len(self.counts))
+        here, step = states[ends - 1], states[ends] - states[ends - 1]
+        moments = (shares @ x / shares.sum(1)[:, None] for x in (here, here**2, step, step**2))
+        mean, square, mean_step, square_step = moments
+        own = asked[:, : states.shape[1]]
+        excess = (square - 2 * mean * own + own**2) - (square_step - mean_step**2)
+        return float((visits @ excess).clip(0).max() ** 0.5)
 
     def _points(self, action: Array) -> Float[np.ndarray, "rows n"]:
         columns, choices = action.reshape(len(action), -1), self.policy.spaces.choices

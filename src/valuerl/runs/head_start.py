@@ -47,7 +47,7 @@ class Start:
                 f"init's policy was trained by {algo}. Give that, or another, as algo."
             )
         own = {"algo": a.family if ":" in a.family else "auto" if offline else algo}
-        return {**given} | {x: given.get(x) or y for x, y in (own | {"network": a.network}).items()}
+        return own | {"network": a.network, "memory": a.memory or None} | {**given}
 
     def fitted(self, spaces: Spaces | None, name: str) -> Spaces:
         """With the policy's origins, from which its weights count."""
@@ -130,7 +130,8 @@ def with_head_start(task: Task, explicit: Recipe, log: Log | None, start: Start 
     defaults, auto = dict(task.defaults), None
     if log and explicit.get("offline"):
         defaults.pop("eval_every", None)  # No training is in the way of scoring on an instance.
-        defaults |= recipes.offline(log.transitions) | ({} if task.has_env else {"eval_every": 0})
+        defaults |= recipes.offline(log.transitions, task.spaces.actions.kind != "discrete")
+        defaults |= {} if task.has_env else {"eval_every": 0}
         auto = {"builds_on": recipes.OFFLINE_AUTO[task.spaces.actions.kind]}
     elif log:
         defaults |= recipes.WITH_A_LOG

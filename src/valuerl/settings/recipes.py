@@ -210,11 +210,12 @@ WITH_A_LOG: Recipe = {"warmup_steps": 0}
 WARM: Recipe = {"exploration_steps": 0}
 
 
-def offline(logged_steps: int) -> Recipe:
+def offline(logged_steps: int, has_amounts: bool) -> Recipe:
     """A step is then an update. Scores don't pick the policy, since the environment only scores."""
+    updates = min(20_000, max(2_000, int(round(logged_steps / 15, -3))))
     return {
-        "steps": min(20_000, max(2_000, int(round(logged_steps / 10, -3)))),
-        "round_steps": 50,
+        "steps": 3 * updates if has_amounts else updates,
+        "round_steps": 50 if has_amounts else 25,
         "batch_size": 256,
         "keep": "last",
         "eval_every": OfBudget(0.2),
