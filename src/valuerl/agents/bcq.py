@@ -74,7 +74,7 @@ class SupportedQModel(QModel):
 
 class BCQ(QLearning):
     threshold: Annotated[Share, Field(gt=0)] = setting(
-        1.0, "How often the log must take an action, beside its favourite. Default: 0.2 / actions."
+        1.0, "How often the log must take an action, beside its favourite. Default: 0.04 / actions."
     )
     caution: Weight = setting(0.045, "Leans to the log's usual actions, and more in unusual states.")
     advantage_learning: Share = setting(
@@ -102,7 +102,7 @@ class BCQ(QLearning):
         most = max(choices.sizes) if choices.factored else choices.size
         is_narrow = sum(leaf.width for leaf in self.spaces.leaves) <= 4 and not self.settings.memory
         small = {"hidden": (64, 64)} if is_narrow else {}
-        return super().implied(chosen) | small | {"threshold": 0.2 / most}
+        return super().implied(chosen) | small | {"threshold": 0.04 / most}
 
     def conditions(self) -> Iterator[Condition]:
         yield from super().conditions()

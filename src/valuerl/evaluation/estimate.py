@@ -75,8 +75,8 @@ def estimate(
     entry: dict[str, Any] = {"value": None, "interval": None, "logged": _entry(logged)}
     if log is None:
         return entry | {"reason": holdout.refusal}
-    entry |= {"episodes": len(log.starts), "horizon": int(log.lengths.max())}
     matcher = _Matcher(policy, log)
+    entry |= {"episodes": len(log.starts), "horizon": int(log.lengths.max())}
     try:
         ours = matcher.values(np.asarray(policy.model.best_action(*log.steps[:2])))
     except Unsupported as reason:
@@ -108,7 +108,7 @@ class _Played(NamedTuple):
     def estimate(self) -> Estimate:
         value, others = float(self.values[0]), self.values[1:]
         noise = figures.margin((len(others) - 1) * others.std(ddof=1), len(others))
-        reach = float(np.hypot(noise, self.correction))
+        reach = float(noise + abs(self.correction))
         return Estimate(value, value - reach, value + reach)
 
 
@@ -151,7 +151,8 @@ class _Matcher:
         mass = near @ (to_points @ weight)
         here = _one_hot(asked_by[self.log.starts], len(asked)) @ (kept / kept.sum(0)[None])
         visits, backwards = np.zeros_like(here), near.T.tocsr()
-        for share in self._not_cut():
+        *shares, beyond = self._not_cut()
+        for share in shares:
             visits += share * here
             here = to_asked @ (weight * (backwards @ (here / mass))[self.point_of])
         uses = weight * (backwards @ (visits / mass))[self.point_of]
@@ -166,7 +167,8 @@ class _Matcher:
             )
         q_asked = np.zeros(len(asked))
         q_asked[asked_by] = self._q(action)
-        correction = q_asked @ visits - self.q_taken @ uses
+        # Leaps can draw an episode out past the longest. Unless a cut is due, Q tells the rest.
+        correction = q_asked @ (visits + beyond * here) - self.q_taken @ uses
         return _Played(steps.reward[ends] @ uses + correction, float(correction[0]))
 
     def _drift(self, asked: Array, near: Any, visits: Float[np.ndarray, " n"]) -> float:
@@ -206,13 +208,13 @@ class _Matcher:
         used = (before < NEIGHBOURS) & (distance <= distance[:, :1] + FAR)
         return _ones(used.nonzero()[0], found[used], (len(asked), len(self.counts))), distance[:, 0]
 
-    def _not_cut(self) -> Float[np.ndarray, " horizon"]:
-        """Kaplan and Meier's chance that no cut has come before each step."""
+    def _not_cut(self) -> Float[np.ndarray, " horizon+1"]:
+        """Kaplan and Meier's chance that no cut has come before each step, or the one after."""
         lengths = self.log.lengths
         ended = np.bincount(lengths)
         cut = np.bincount(lengths[~self.log.terminated], minlength=len(ended))
         at_risk = len(lengths) - ended.cumsum() + cut
-        return np.cumprod(1 - cut[:-1] / at_risk[:-1])
+        return np.cumprod(1 - cut / at_risk.clip(1))
 
 
 def _distinct(rows: Float[np.ndarray, "n width"]) -> tuple[Any, Any, Any]:
