@@ -37,6 +37,7 @@ class AWAC(LambdaActorCritic):
         "learning_rate_decay": 0.05,
         "actor_rate": 1.0,
         "tau": 0.2,
+        "trace_tolerance": 3.0,
         "damp_spikes": False,
     }
 

@@ -76,7 +76,9 @@ class BCQ(QLearning):
     threshold: Annotated[Share, Field(gt=0)] = setting(
         1.0, "How often the log must take an action, beside its favourite. Default: 0.04 / actions."
     )
-    caution: Weight = setting(0.045, "Leans to the log's usual actions, and more in unusual states.")
+    caution: Weight = setting(
+        0.045, "Leans to the log's usual actions, and more in unusual states."
+    )
     advantage_learning: Share = setting(
         0.0, "Widens the gaps between actions inside the network; 0 for none.", lt=1
     )

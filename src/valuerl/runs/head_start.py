@@ -62,11 +62,16 @@ class Start:
     def defaults(self) -> Recipe:
         """All that decides what the weights mean."""
         a, conditions = self.policy.model.architecture, self.policy.conditions
-        known = {*Settings.model_fields, *catalog.built_in_fields()} - {"network", "memory"}
+        known = {*Settings.model_fields, *catalog.built_in_fields()} - {
+            "network",
+            "memory",
+            "memory_size",
+        }
         shape = {x.name: getattr(a, x.name) for x in fields(a) if x.name in known}
         heads = "members distribution atoms value_min value_max value_spacing alpha trace n_step"
         heads += " joint_actions memory_span"
         kept = {name: self.settings[name] for name in heads.split() if name in self.settings}
+        kept |= {"memory_size": a.memory_size} if a.memory == "gru" else {}
         return shape | kept | {"gamma": conditions.gamma, "clip_rewards": conditions.clip_rewards}
 
     def fits(self, algo: str) -> bool:
@@ -136,7 +141,7 @@ def with_head_start(task: Task, explicit: Recipe, log: Log | None, start: Start 
     elif log:
         defaults |= recipes.WITH_A_LOG
     if start:
-        defaults |= start.defaults() | ({} if explicit.get("offline") else recipes.WARM)
+        defaults |= start.defaults() | ({} if explicit.get("offline") else recipes.WARM[task.kind])
         usual = (auto or recipes.AUTO[task.kind])["builds_on"]
         usual = "mixed-ac" if not auto and task.spaces.actions.kind == "mixed" else usual
         if explicit.get("algo", "auto") == "auto" and not start.fits(usual):

@@ -205,9 +205,14 @@ OPEN_ENDED: dict[Kind, Recipe] = {
 # What `auto` builds on when it learns from a log alone, by the kind of the actions.
 OFFLINE_AUTO = {"discrete": "bcq", "box": "awac", "mixed": "mixed-awac"}
 
-# What any algorithm takes with a log and new steps, and with `init`.
+# What any algorithm takes with a log and new steps.
 WITH_A_LOG: Recipe = {"warmup_steps": 0}
-WARM: Recipe = {"exploration_steps": 0}
+
+# And with `init`. A replay of only the policy's own actions would let it forget the others' values.
+WARM: dict[Kind, Recipe] = {
+    kind: {"exploration_steps": 2_000} | ({"steps_per_update": 4} if kind == "vector" else {})
+    for kind in TEXTBOOK
+}
 
 
 def offline(logged_steps: int, has_amounts: bool) -> Recipe:

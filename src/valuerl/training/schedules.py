@@ -21,8 +21,8 @@ def exploration(
 ) -> Float[np.ndarray, "time 2"]:
     """ε and the temperature."""
     epsilon, temperature = algorithm.exploration_at(steps)
-    if not algorithm.settings.init:  # A stored policy takes the first steps itself.
-        epsilon = np.where(steps < algorithm.settings.warmup_steps, 1, epsilon)
+    is_random = (steps < algorithm.settings.warmup_steps) & (algorithm.settings.init is None)
+    epsilon = np.where(is_random, 1, epsilon)
     return np.stack(np.broadcast_arrays(epsilon, temperature), -1).astype(np.float32)
 
 
