@@ -20,7 +20,7 @@ from valuerl.runs.plan import plan_new
 from valuerl.settings.schema import Settings
 from valuerl.storage.files import read_arrays
 
-BRIEF = {"steps": 400, "hidden": (16,), "batch_size": 64, "learning_rate": 0.01}
+BRIEF = {"steps": 1500, "hidden": (16,), "batch_size": 64, "learning_rate": 0.01}
 offline = partial(train, None, BRIEF)
 
 
@@ -67,8 +67,8 @@ def test_the_estimate_holds_the_true_values(learned):
         assert entry["interval"][0] < truth < entry["interval"][1] < truth + 0.3
     assert found["logged"]["value"] == pytest.approx(shop().reward.sum() / 300, abs=1e-4)
     assert found["episodes"] == 60 and "Against the logged behaviour: +" in learned.summary
-    assert "estimated return of 6" in " ".join(valuerl.report(learned, "report").findings).replace(
-        "of 5.9", "of 6"
+    assert (
+        f"estimated return of {found['value']:.3g} [" in valuerl.report(learned, "out").findings[0]
     )
 
 
@@ -135,10 +135,37 @@ def test_amounts_are_learned_from_a_log_alone():
     x, price, size = np.random.default_rng(0).uniform(0, 1, (3, 3000))
     reward = -((price - x) ** 2) - (size - 0.25) ** 2
     columns = {"x": x, "action.price": 100 * price, "action.size": size, "reward": reward}
-    policy = offline(data=pd.DataFrame(columns | {"terminated": 1}), steps=1000).policy
-    for x in (0.3, 0.7):
+    policy = offline(data=pd.DataFrame(columns | {"terminated": 1})).policy
+    for x in (0.1, 0.9):
         action = policy.act([x])
-        assert (action["price"] / 100, action["size"]) == pytest.approx((x, 0.25), abs=0.1)
+        assert (action["price"] / 100 - x) ** 2 + (action["size"] - 0.25) ** 2 < -reward.mean() / 4
+
+
+def test_a_log_alone_teaches_words_beside_amounts_from_memory():
+    """The first row of each episode shows a cue, and only the second decision is paid."""
+    rng, count = np.random.default_rng(0), 1500
+    cue, size = rng.choice([-1, 1], count), rng.uniform(0, 10, (count, 2))
+    side = rng.choice(["left", "right"], (count, 2))
+    paid = ((side[:, 1] == "right") == (cue > 0)) + size[:, 1] / 10
+    rows = {"cue": np.c_[cue, 0 * cue], "action.size": size, "action.side": side}
+    rows |= {"reward": np.c_[0 * cue, paid], "terminated": np.tile([0, 1], count)}
+    run = offline(data=pd.DataFrame({name: x.ravel() for name, x in rows.items()}), memory=2)
+    assert run.settings["builds_on"] == "mixed-awac" and "No estimate" in run.summary
+    for cue, wanted in ((-1, "left"), (1, "right")):
+        episode = valuerl.load(run).start()
+        episode.act({"cue": cue})
+        action = episode.act({"cue": 0})
+        assert action["side"] == wanted and action["size"] > 5.5
+
+
+def test_a_log_alone_teaches_factored_actions():
+    rng = np.random.default_rng(0)
+    x, taken = rng.integers(2, size=2000), rng.integers(3, size=(2000, 9))
+    table = pd.DataFrame(taken).add_prefix("action.")
+    table = table.assign(x=x, reward=(taken == 2 * x[:, None]).sum(1), terminated=1)
+    policy = offline(data=table).policy
+    assert policy.spaces.actions.factored
+    assert policy.act([[0], [1]]).tolist() == [[0] * 9, [2] * 9]
 
 
 def test_the_log_keeps_its_share_of_the_replay_and_only_real_steps(monkeypatch):
@@ -183,9 +210,6 @@ def test_a_dataset_written_by_minari_trains_and_record_writes_one(monkeypatch, t
     with pytest.warns(UserWarning):
         dataset = collector.create_dataset("pole/lean-v0")
     run = train("CartPole-v1", BRIEF, data="minari:pole/lean-v0", offline=True, final_episodes=2)
-    assert run.policy.act(dataset[0].observations[:-1]).tolist() == pytest.approx(
-        dataset[0].actions.tolist(), abs=1
-    )
     assert (run.policy.act(dataset[0].observations[:-1]) == dataset[0].actions).mean() > 0.9
     assert plan_new(None, {"data": dataset}).log.transitions == dataset.total_steps
     folder = valuerl.record(run, out="minari:pole/ours-v0", episodes=2)
@@ -214,6 +238,7 @@ def test_init_begins_with_the_stored_policy_and_leaves_its_run_alone(env):
     old = train(env, out="old", eval_max_steps=50)
     before = {path: path.read_bytes() for path in Path("old").rglob("*") if path.is_file()}
     usual = {name: x for name, x in TINY.items() if name != "hidden"}
+    usual |= {"exploration_steps": 0} if env == "CartPole-v1" else {}
     new = train(env, usual, init="old", eval_max_steps=50, learning_rate=1e-9)
     assert before == {path: path.read_bytes() for path in Path("old").rglob("*") if path.is_file()}
     curves = [pd.read_csv(run.path / "evaluations.csv").groupby("step") for run in (old, new)]

@@ -58,7 +58,16 @@ class SupportedQModel(QModel):
         log_ratio = logits - logits.max(-1, keepdims=True)
         shortfall = logits.__array_namespace__().minimum(log_ratio - math.log(a.threshold), 0)
         caution = a.caution * (1 + STRANGE * aligned(self.strangeness(inputs), logits))
-        return self.values(inputs).centred + self.scale * (caution * log_ratio + WALL * shortfall)
+        q = (1 - a.advantage_learning) * self.outputs(self.critics[0], inputs).centred[..., 0]
+        return q + self.scale * (caution * log_ratio + WALL * shortfall)
+
+    def values(self, inputs: Inputs, *action: Array) -> Valuation:
+        """Advantage learning has widened the gaps to the preferred action, not to the highest."""
+        outputs, steps_left = self.outputs(self.critics[0], inputs)
+        q, preferences = outputs[..., 0], self.preferences(inputs)
+        is_preferred = preferences == preferences.max(-1, keepdims=True)
+        chosen = mask_illegal(q, is_preferred).max(-1, keepdims=True)
+        return Valuation(q + self.architecture.advantage_learning * (chosen - q), steps_left)
 
     def strangeness(self, inputs: Inputs) -> Float[Array, "batch 1"] | float:
         """How far the mean square of the standardised inputs exceeds what is usual.
@@ -68,7 +77,7 @@ class SupportedQModel(QModel):
         if not self.architecture.normalize or not inputs.vectors:
             return 0.0
         squares = sum((x * x).sum(1, keepdims=True) for x in inputs.vectors)
-        excess = squares / sum(x.shape[1] for x in inputs.vectors) - USUAL
+        excess: Array = squares / sum(x.shape[1] for x in inputs.vectors) - USUAL
         return excess.__array_namespace__().maximum(excess, 0)
 
 

@@ -72,7 +72,7 @@ def evaluate(
         protocol += f", action disturbance {options.action_disturb:g}"
     which = options.episodes, options.seed, Stream.USER_EVALUATION
     slots = slots_for(source, player.spaces, *which)
-    make = partial(_disturbed, source.make, options)
+    make: Callable[[], gym.Env] = partial(_disturbed, source.make, options)
     with ExitStack() as stack:
         if source.instance:  # It stays open until both have played.
             stack.callback(source.instance.close)

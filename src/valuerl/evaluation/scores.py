@@ -93,11 +93,14 @@ class Evaluation:
     @property
     def difference(self) -> figures.Estimate | None:
         """The mean gain over the baseline, episode by episode, with its 95% interval."""
-        return self.baseline and figures.mean(np.subtract(self.returns, self.baseline.returns))
+        return self._gain_over(self.baseline) if self.baseline else None
+
+    def _gain_over(self, other: "Evaluation") -> figures.Estimate:
+        return figures.mean(np.subtract(self.returns, other.returns))
 
     def against(self, baseline: "Evaluation") -> dict[str, Any]:
         """The baseline's scores, and the paired difference."""
-        gain = figures.mean(np.subtract(self.returns, baseline.returns))
+        gain = self._gain_over(baseline)
         interval = [gain.low, gain.high] if len(self.episodes) > 1 else None
         return baseline.to_dict() | {"difference": {"value": gain.value, "interval": interval}}
 

@@ -122,7 +122,7 @@ def plan_cell(cell: Cell, robustness: Robustness, steps: Any) -> tuple[Job, dict
         record=plan.record,
         made_from=identity.parts,
         steps=plan.record.settings.steps,
-        replay_bytes=0 if "policy" in settings else plan.replay_bytes,
+        replay_bytes=plan.replay_bytes,
         wants_gpu="policy" not in settings and wants_gpu(plan.record),
         disturbances=disturbances,
         modules=identity.modules,

@@ -50,7 +50,7 @@ def for_updates(
     rate = linear(s.learning_rate, final_rate, s.decay_steps, steps[:-1])
     return Now(
         number=numbers[:-1].astype(np.int32),
-        learning_rate=rate * linear(0.0, 1.0, EASING_IN, numbers[1:]) if s.init else rate,
+        learning_rate=rate * linear(0.0, 1.0, EASING_IN, numbers[1:] * 1.0) if s.init else rate,
         # A copy follows an update if a multiple of the period comes before the next one.
         copy_target=np.diff(np.ceil(steps / (s.target_period or np.inf))) > 0,
         trace_tolerance=s.trace_tolerance * linear(1.0, LAST_TOLERANCE, s.decay_steps, steps[:-1]),
