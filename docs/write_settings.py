@@ -93,6 +93,15 @@ def named_defaults():
     return "| Algorithms | Defaults. A later row wins |\n|---|---|\n" + "".join(rows)
 
 
+def head_starts():
+    alone = recipes.offline(0, has_amounts=False) | {"steps": "by the log's size"}
+    return {
+        "A log alone": alone | {"round_steps": "25, or 50 with a Box"},
+        "A log and new steps": recipes.WITH_A_LOG,
+        "`init`": recipes.WARM["vector"] | {"steps_per_update": "4 on *vector*"},
+    }
+
+
 def page():
     text, group = INTRODUCTION, None
     for name, field in Settings.model_fields.items():
@@ -109,6 +118,7 @@ def page():
         ("\n### What `auto` adds", recipe_table(recipes.AUTO)),
         ("\n### And when nothing fixes its budget", recipe_table(recipes.OPEN_ENDED)),
         ("\n### What a GRU changes, for algorithms with a replay", recipe_table(recipes.RECURRENT)),
+        ("\n### With [a log or `init`](logs.md)", recipe_table(head_starts())),
         ("\n### Presets", recipe_table(recipes.PRESETS)),
     ]:
         text += f"{title}\n\n{content}"

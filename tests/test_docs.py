@@ -18,6 +18,7 @@ from valuerl.studies.jobs import plan_jobs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+FROM_A_LOG = ROOT / "docs/from-a-log.md"
 
 
 def blocks(page, language):
@@ -29,13 +30,27 @@ def run_example(name, monkeypatch, *arguments):
     return runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p != FROM_A_LOG], ids=lambda p: p.name
+)
 def test_python_blocks_run(page):
     code = "\n".join(blocks(page, "python"))
     if "runs/lander" in code:
         train("LunarLander-v3", out="runs/lander", eval_max_steps=20)
     exec(compile(code, page.name, "exec"), {"__name__": "docs"})
     assert any(Path().rglob("*.json"))
+
+
+def test_a_csv_and_a_rule_lead_to_an_onnx_policy_that_beats_the_rule(cli, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    shutil.copy(ROOT / "examples/shop.py", "shop.py")
+    script, *commands = "".join(blocks(FROM_A_LOG, "sh")).replace("\\\n", "").splitlines()
+    run_example(script.removeprefix("python "), monkeypatch)
+    statuses, _, said = zip(*(cli(*shlex.split(line)[1:]) for line in commands), strict=True)
+    assert statuses == (0, 0, 0)
+    for text in said[:2]:
+        assert re.search(r"Against the baseline: \+.*, so the policy is better", text)
+    exec("".join(blocks(FROM_A_LOG, "python")), {})
 
 
 def test_commands_parse_studies_check_and_links_lead_somewhere():
