@@ -98,7 +98,8 @@ def head_starts():
     return {
         "A log alone": alone | {"round_steps": "25, or 50 with a Box"},
         "A log and new steps": recipes.WITH_A_LOG,
-        "`init`": recipes.WARM["vector"] | {"steps_per_update": "4 on *vector*"},
+        "`init`": recipes.WARM,
+        "`auto` with `init`, on *vector*": recipes.WARM_AUTO["vector"],
     }
 
 

@@ -1,4 +1,4 @@
-"""A shop's rule of thumb, and a simulator. Run it to write sales.csv, a log of 200 such shops."""
+"""A shop's rule of thumb, and a simulator. Run it to write sales.csv, a log of 500 such shops."""
 
 import gymnasium as gym
 import numpy as np
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     import valuerl
 
     # The managers overrule it on three days in ten.
-    log = valuerl.record(reorder, Shop, episodes=200, max_steps=30, action_disturb=0.3)
+    log = valuerl.record(reorder, Shop, episodes=500, max_steps=30, action_disturb=0.3)
     log = log.drop(columns="terminated")
     log.columns = ["store", "stock", "promotion", "crates", "profit"]
     days = pd.to_timedelta(log.groupby("store").cumcount(), "D")

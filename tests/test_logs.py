@@ -21,6 +21,7 @@ from valuerl.settings.schema import Settings
 from valuerl.storage.files import read_arrays
 
 BRIEF = {"steps": 1500, "hidden": (16,), "batch_size": 64, "learning_rate": 0.01}
+STORED = [x.parent for x in sorted(Path(__file__).parent.glob("fixtures/format-*/*/run.json"))]
 offline = partial(train, None, BRIEF)
 
 
@@ -251,6 +252,14 @@ def test_init_begins_with_the_stored_policy_and_leaves_its_run_alone(env):
         train(env, init="old", hidden=[8])
     with pytest.raises(UsageError, match="doesn't fit Acrobot"):
         train("Acrobot-v1", init="old")
+
+
+@pytest.mark.parametrize("run", STORED, ids=lambda run: f"{run.parent.name}-{run.name}")
+def test_init_takes_a_stored_run_of_any_format(run):
+    policy = valuerl.load(run)
+    plan = plan_new(policy.conditions.env, {"init": run}, may_step=False)
+    assert plan.algorithm.learns is type(policy.model)
+    assert plan.record.settings.gamma == policy.conditions.gamma
 
 
 @pytest.mark.parametrize(

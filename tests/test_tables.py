@@ -61,6 +61,7 @@ SAVED = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": EUROPEAN,
     "thousands": EUROPEAN.replace("1200,5", "1.200,5"),
+    "spaced thousands": EUROPEAN.replace("1200,5", "1\xa0200,5"),
     "quoted thousands": CLEAN.replace("1200.5", '"1,200.5"'),
     "tabs": CLEAN.replace(",", "\t"),
     "tabs and decimal commas": EUROPEAN.replace(";", "\t"),

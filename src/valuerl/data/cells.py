@@ -23,6 +23,7 @@ MOST_BYTES = 4 * 10**9
 SEPARATORS = ",;\t|"
 FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*|\d{1,2}:\d\d.*"
+SPACED = r"(?<=\d)[\s'](?=\d{3}\b)"  # Between thousands.
 Rows = Bool[np.ndarray, " rows"]
 
 
@@ -71,7 +72,7 @@ class Cells:
         """The other mark groups thousands if ours is sure, and else it may be the decimal one."""
         codes, given = self.words(column)
         ours, other = self.decimal, ",.".replace(self.decimal, "")
-        texts = given.str.replace("−", "-")
+        texts = given.str.replace("−", "-").str.replace(SPACED, "", regex=True)
         has_other = texts.str.contains(rf"^[-+]?[\d.,]*[{other}]\d", regex=True)
         is_grouped = texts.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{other}]\d{{3}})+([{ours}]\d*)?")
 

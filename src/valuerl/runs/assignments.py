@@ -12,6 +12,7 @@ import gymnasium as gym
 
 from valuerl.envs.source import EnvLike
 from valuerl.errors import UsageError
+from valuerl.figures import counted
 from valuerl.runs.device import lacks_its_gpu, on_device
 from valuerl.runs.events import Callback
 from valuerl.runs.plan import Plan, plan_new, plan_stored
@@ -112,10 +113,9 @@ def _announced(
     display = stack.enter_context(closing(display_for(progress)))
     s = plan.record.settings
     more = f", and up to {s.steps_cap:,} while it improves," if s.steps_cap > s.steps else ""
-    unit = "updates, from the log alone," if s.offline else f"steps{more}"
-    display.say(
-        f"Training {s.algo} on {plan.record.env_name} for {s.steps:,} {unit} in {folder.path}"
-    )
+    updates = f"{counted(s.steps, 'update')}, from the log alone,"
+    budget = updates if s.offline else f"{s.steps:,} steps{more}"
+    display.say(f"Training {s.algo} on {plan.record.env_name} for {budget} in {folder.path}")
     if plan.about_the_log:
         display.say(plan.about_the_log)
     if lacks_its_gpu(plan.record):

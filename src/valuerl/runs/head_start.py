@@ -10,13 +10,14 @@ import numpy as np
 from valuerl.agents import catalog
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import State
-from valuerl.agents.models import Model
+from valuerl.agents.models import BoxModel, Model
 from valuerl.agents.resolve import Task
 from valuerl.data.flat import action_names, ranges
 from valuerl.data.log import Log
 from valuerl.errors import UsageError
 from valuerl.figures import counted, number
 from valuerl.networks.convolution import has_large_images
+from valuerl.networks.heads import ScalarHead
 from valuerl.policy import Policy, opened
 from valuerl.runtime import on_cpu, start_jax
 from valuerl.settings import recipes
@@ -74,8 +75,12 @@ class Start:
         kept |= {"memory_size": a.memory_size} if a.memory == "gru" else {}
         return shape | kept | {"gamma": conditions.gamma, "clip_rewards": conditions.clip_rewards}
 
-    def fits(self, algo: str) -> bool:
-        return issubclass(catalog.built_in(algo).learns, type(self.policy.model))
+    def is_of(self, algo: str) -> bool:
+        """Whether that algorithm has this class of model, with no soft values or distribution."""
+        a = self.policy.model.architecture
+        is_plain = getattr(a, "head", ScalarHead("")).kind == "scalar"
+        is_plain &= not a.soft or isinstance(self.policy.model, BoxModel)
+        return is_plain and catalog.built_in(algo).learns is type(self.policy.model)
 
 
 def begin_with(given: Mapping[str, Any], has_env: bool) -> tuple[Recipe, Start | None]:
@@ -141,18 +146,27 @@ def with_head_start(task: Task, explicit: Recipe, log: Log | None, start: Start 
     elif log:
         defaults |= recipes.WITH_A_LOG
     if start:
-        defaults |= start.defaults() | ({} if explicit.get("offline") else recipes.WARM[task.kind])
-        usual = (auto or recipes.AUTO[task.kind])["builds_on"]
-        usual = "mixed-ac" if not auto and task.spaces.actions.kind == "mixed" else usual
-        if explicit.get("algo", "auto") == "auto" and not start.fits(usual):
-            if auto:
-                raise UsageError(
-                    f"From a log alone, auto is {usual}, which has no place for the "
-                    "networks of init's policy. Train without init."
-                )
+        defaults |= start.defaults()
+    is_auto = explicit.get("algo", "auto") == "auto"
+    if start and auto and is_auto:
+        if not issubclass(catalog.built_in(auto["builds_on"]).learns, type(start.policy.model)):
+            raise UsageError(
+                f"From a log alone, auto is {auto['builds_on']}, which has no place for the "
+                "networks of init's policy. Train without init."
+            )
+    elif start and not auto:
+        defaults |= recipes.WARM
+        if is_auto and not start.is_of(_usual_auto(task)):
             family = start.settings.get("builds_on", start.policy.model.architecture.family)
             auto = {"builds_on": family, "keep": "recent"}
+        elif is_auto:
+            defaults |= recipes.WARM_AUTO.get(task.kind, {})
     return replace(task, defaults=defaults, auto=auto)
+
+
+def _usual_auto(task: Task) -> str:
+    is_mixed = task.spaces.actions.kind == "mixed"
+    return "mixed-ac" if is_mixed else recipes.AUTO[task.kind]["builds_on"]
 
 
 def describe_log(log: Log) -> str:

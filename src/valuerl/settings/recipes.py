@@ -209,10 +209,8 @@ OFFLINE_AUTO = {"discrete": "bcq", "box": "awac", "mixed": "mixed-awac"}
 WITH_A_LOG: Recipe = {"warmup_steps": 0}
 
 # And with `init`. A replay of only the policy's own actions would let it forget the others' values.
-WARM: dict[Kind, Recipe] = {
-    kind: {"exploration_steps": 2_000} | ({"steps_per_update": 4} if kind == "vector" else {})
-    for kind in TEXTBOOK
-}
+WARM: Recipe = {"exploration_steps": 2_000}
+WARM_AUTO: dict[Kind, Recipe] = {"vector": {"steps_per_update": 4}}
 
 
 def offline(logged_steps: int, has_amounts: bool) -> Recipe:

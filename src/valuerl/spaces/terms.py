@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from jaxtyping import Int
@@ -14,8 +15,8 @@ Choice = int | float | str
 
 
 def folded(name: object) -> str:
-    """The same for any letter case and spacing."""
-    return " ".join(str(name).split()).casefold()
+    """The same for any letter case, spacing and way to encode an accent."""
+    return " ".join(normalize("NFKC", str(name)).split()).casefold()
 
 
 @dataclass(frozen=True)

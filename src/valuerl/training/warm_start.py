@@ -11,7 +11,7 @@ from valuerl.networks.pytree import by_name, from_named, misfit, to_named
 
 # The parts of an architecture that say nothing of what the weights mean.
 FREE = {"family", "spaces", "observation_space", "network", "epsilon", "critics", "threshold"}
-FREE |= {"caution", "memory_size", "clip_rewards"}
+FREE |= {"caution", "memory_size", "clip_rewards", "learned_alpha"}
 
 
 def with_weights(state: State, stored: Model) -> State:
