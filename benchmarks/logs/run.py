@@ -89,10 +89,9 @@ def peers(a):
         print(f"{env}: the log has {pd.read_csv(log).groupby('episode').reward.sum().mean():,.0f}")
         for seed in a.seeds:
             out, words = tempfile.mkdtemp(dir=a.folder), ("--data", log, "--seed", seed)
+            words += tuple(f"--{name}={value}" for name, value in a.set.items())
             command = sys.executable, "-m", "valuerl", "train", *words, "--out", out
-            _, seconds, _ = child(
-                *command, JAX_ENABLE_COMPILATION_CACHE=str(int(seed > a.seeds[0]))
-            )
+            _, seconds, _ = child(*command, JAX_ENABLE_COMPILATION_CACHE="0")
             print(f"  valuerl: {valuerl.evaluate(out, env).mean_return:,.0f} in {seconds:.1f} s")
         for method, cap in PEERS[env].items() if a.peer else ():
             job = {"env": env, "log": str(log), "method": method, "cap": cap, "seed": 0}

@@ -26,12 +26,12 @@ HEAVIEST = 3.0  # The log of the largest weight.
 
 class AWAC(LambdaActorCritic):
     sharpness: Weight = setting(
-        1.3, "Favours better logged actions, per deviation of the advantage. 0 only imitates."
+        1.1, "Favours better logged actions, per deviation of the advantage. 0 only imitates."
     )
-    pull: Weight = setting(0.4, "Also moves the actor up the critics' slope, as TD3+BC does.")
+    pull: Weight = setting(0.2, "Also moves the actor up the critics' slope; 0 for none.")
 
     defaults: ClassVar = {
-        "gamma": 0.995,
+        "gamma": 0.997,
         "optimizer": "adam",
         "learning_rate": 1e-3,
         "learning_rate_decay": 0.05,
@@ -63,7 +63,7 @@ class AWAC(LambdaActorCritic):
         return stop_gradient(weight / weight.sum().clip(1e-30))
 
     def actor_loss(self, model: Any, critic: Network, batch: Any, now: Now) -> tuple[Array, Array]:
-        """Σ w ‖π(s) − a‖² − pull · Q(s, π(s)). The entropy is given as on target, which keeps α still."""
+        """Σ w ‖π(s) − a‖² − pull · Q(s, π(s)). An entropy that is on target keeps α still."""
         inputs, amounts = self.logged(model, batch)
         advantage = self.advantage(model, critic, batch)
         miss = ((jnp.tanh(model.exploring().mean(inputs)) - amounts) ** 2).mean(-1)

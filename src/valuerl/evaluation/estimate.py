@@ -136,40 +136,47 @@ class _Matcher:
         self.tree, self.q_taken = KDTree(points), self._q(taken)[self.ends - 1]
 
     def values(self, action: Array) -> _Played:
-        steps, ends = self.log.steps, self.ends
         asked, asked_by, _ = _distinct(self._points(action))
         near, distance = self._nearest(asked)
-        going = ~steps.terminated[ends]
-        to_points = _one_hot(self.point_of, len(self.counts))
-        to_asked = _one_hot(asked_by[ends], len(asked)).multiply(going[None]).tocsr()
-
         episodes = len(self.log.starts)
         groups = np.arange(episodes) % min(GROUPS, episodes)
         # A step that is left out keeps a trace of weight, for the decisions that have no other.
         kept = np.where(groups[:, None] == np.arange(-1, groups.max() + 1)[None], 1e-6, 1)
-        weight = np.repeat(kept, self.log.lengths, 0)
-        mass = near @ (to_points @ weight)
-        here = _one_hot(asked_by[self.log.starts], len(asked)) @ (kept / kept.sum(0)[None])
-        visits, backwards = np.zeros_like(here), near.T.tocsr()
-        *shares, beyond = self._not_cut()
-        for share in shares:
-            visits += share * here
-            here = to_asked @ (weight * (backwards @ (here / mass))[self.point_of])
-        uses = weight * (backwards @ (visits / mass))[self.point_of]
 
-        if (far := visits[distance > FAR, 0].sum() / visits[:, 0].sum()) > MOST_FAR:
+        visits, uses, _ = (x[:, 0] for x in self._follow(near, asked_by, kept[:, :1]))
+        if (far := visits[distance > FAR].sum() / visits.sum()) > MOST_FAR:
             raise Unsupported(f"{far:.0%} of its decisions are unlike any in the held-out episodes")
-        if (effective := uses[:, 0].sum() ** 2 / (uses[:, 0] ** 2).sum()) < FEWEST_STEPS:
+        if (effective := uses.sum() ** 2 / (uses**2).sum()) < FEWEST_STEPS:
             raise Unsupported(f"it would rest on only about {effective:.0f} held-out steps")
-        if self._drift(asked, near, visits[:, 0]) > MOST_DRIFT:
-            raise Unsupported(
-                "the held-out states lie too far apart to follow a process that moves so smoothly"
-            )
+        if self._drift(asked, near, visits) > MOST_DRIFT:
+            raise Unsupported("too many of its states fall between those of the held-out episodes")
+
+        visits, uses, left = self._follow(near, asked_by, kept)
         q_asked = np.zeros(len(asked))
         q_asked[asked_by] = self._q(action)
         # Leaps can draw an episode out past the longest. Unless a cut is due, Q tells the rest.
-        correction = q_asked @ (visits + beyond * here) - self.q_taken @ uses
-        return _Played(steps.reward[ends] @ uses + correction, float(correction[0]))
+        correction = q_asked @ (visits + left) - self.q_taken @ uses
+        return _Played(self.log.steps.reward[self.ends] @ uses + correction, float(correction[0]))
+
+    def _follow(
+        self, near: Any, asked_by: Int[np.ndarray, " rows"], kept: Float[np.ndarray, "episodes k"]
+    ) -> tuple[Array, Array, Array]:
+        """How often an episode makes each decision, uses each logged step, and is left at each."""
+        log, count = self.log, near.shape[0]
+        going = ~log.steps.terminated[self.ends]
+        to_asked = _one_hot(asked_by[self.ends], count).multiply(going[None]).tocsr()
+        weight, backwards = np.repeat(kept, log.lengths, 0), near.T.tocsr()
+        mass = near @ (_one_hot(self.point_of, len(self.counts)) @ weight)
+
+        def used_by(decisions: Array) -> Array:
+            return weight * (backwards @ (decisions / mass))[self.point_of]
+
+        here = _one_hot(asked_by[log.starts], count) @ (kept / kept.sum(0)[None])
+        visits, (*shares, beyond) = np.zeros_like(here), self._not_cut()
+        for share in shares:
+            visits += share * here
+            here = to_asked @ used_by(here)
+        return visits, used_by(visits), beyond * here
 
     def _drift(self, asked: Array, near: Any, visits: Float[np.ndarray, " n"]) -> float:
         """How far a feature strays in an episode by the leaps to logged states, in its deviations.
