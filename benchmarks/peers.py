@@ -190,7 +190,7 @@ def climb(library, env, algo, seed, score, steps, most_steps):
 
 
 def ppo_climb(env, seed, score, steps):
-    """The CPU seconds but for evaluating, the steps and the score. With no Zoo entry, PPO's defaults."""
+    """CPU seconds but for evaluating, steps and score. With no Zoo entry, PPO's defaults."""
     size, options = RECURRENT_PPO.get(env, (8, {"n_steps": 256}))
     envs = VecNormalize(make_envs(env, size), gamma=options.get("gamma", 0.99))
     if env in RECURRENT_PPO:

@@ -139,7 +139,8 @@ def test_amounts_are_learned_from_a_log_alone():
     policy = offline(data=pd.DataFrame(columns | {"terminated": 1})).policy
     for x in (0.1, 0.9):
         action = policy.act([x])
-        assert (action["price"] / 100 - x) ** 2 + (action["size"] - 0.25) ** 2 < -reward.mean() / 4
+        at_random = ((price - x) ** 2 + (size - 0.25) ** 2).mean()
+        assert (action["price"] / 100 - x) ** 2 + (action["size"] - 0.25) ** 2 < at_random / 3
 
 
 def test_a_log_alone_teaches_words_beside_amounts_from_memory():
