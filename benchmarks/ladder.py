@@ -30,7 +30,7 @@ class Rung(NamedTuple):
 
 RUNGS = {
     "lander": Rung("LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000),
-    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=120_000),
+    "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=300_000),
     "hopper": Rung("Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000),
     "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000),
     "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000),
@@ -51,6 +51,7 @@ class Climb:
     rung: Rung
     out: Path
     python: str
+    brief: bool = False  # Then the peer is only timed, and its climbs count if they are there.
 
     def seeds(self):
         """A rung is given up if its first two seeds miss."""
@@ -67,6 +68,7 @@ class Climb:
         return [
             self._kept(f"peer-{k}", lambda k=k: self._peer("climb", rung.algo, seed=k, **job))
             for k in range(rung.peer_seeds)
+            if not self.brief or self._file(f"peer-{k}").exists()
         ]
 
     def times(self):
@@ -77,7 +79,7 @@ class Climb:
             return math.inf, {}
         speeds = {
             algo: self._kept(f"speed-{algo}", lambda algo=algo: self._peer("published_speed", algo))
-            for algo in (self.rung.algo, "ppo")
+            for algo in (self.rung.algo, "ppo")[: 1 if self.brief else 2]
         }
         return self._kept("seconds", lambda: self._train(median["seed"])[1]), speeds
 
@@ -116,6 +118,7 @@ class Climb:
         ]
         if ratio:
             cells += f"{seconds:,.1f} s", f"{ratio * seconds:,.0f} s", f"{ratio:.0f}×, {kind}"
+        if ratio and not self.brief:
             cells += (f"{score:,.0f}" for score in self.peer_scores())
         return f"| {' | '.join(cells)} |"
 
@@ -133,8 +136,11 @@ class Climb:
         job |= {"measure": measure, "library": library, "env": self.rung.env, "algo": algo}
         return peer(self.python, job)[0]
 
+    def _file(self, name):
+        return self.out / f"{self.name}-{name}.json"
+
     def _kept(self, name, measure):
-        if not (file := self.out / f"{self.name}-{name}.json").exists():
+        if not (file := self._file(name)).exists():
             file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
 
@@ -170,9 +176,11 @@ if __name__ == "__main__":
     parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
     parser.add_argument("--stage", choices=STAGES, help="this one alone, and no table")
     parser.add_argument("--out", type=Path, default="ladder", help="keeps each measurement")
+    parser.add_argument("--brief", action="store_true", help="only time the peer")
     arguments = parser.parse_args()
     arguments.out.mkdir(exist_ok=True)
-    climbs = [Climb(x, RUNGS[x], arguments.out, arguments.peers) for x in arguments.rungs or RUNGS]
+    how = arguments.out, arguments.peers, arguments.brief
+    climbs = [Climb(x, RUNGS[x], *how) for x in arguments.rungs or RUNGS]
     if arguments.stage:
         for climb in climbs:
             print(climb.name, getattr(climb, arguments.stage)(), flush=True)
