@@ -95,32 +95,11 @@ def resolve(
     builds_on = "mixed-ac" if is_mixed else str(auto.get("builds_on", algo))
     kind = code.algo or catalog.built_in(builds_on)
     _check_actions(kind, algo, task.spaces)
-    known = {*Settings.model_fields, *kind.model_fields}
 
     def bound(values: Recipe) -> Algorithm:
         return bind(kind, values | {"algo": algo, "builds_on": builds_on}, task, code)
 
-    def chosen_with(auto: Recipe) -> Recipe:
-        defaults = catalog.defaults_of(kind, task.kind)
-        for name in defaults.keys() - known:
-            raise unknown(f"setting in {kind.__name__}.defaults:", name, known)
-        # A user's field may mean something else than the paper's setting of that name.
-        paper = {name: preset[name] for name in preset.keys() - catalog.users_fields(kind)}
-        chosen = recipes.SHARED
-        is_recurrent = explicit.get("memory") == "gru" and kind.source == "replay"
-        usual = (
-            recipes.TEXTBOOK[task.kind],
-            defaults,
-            auto,
-            recipes.RECURRENT[task.kind] if is_recurrent else {},
-        )
-        for layer in (*usual, task.defaults, paper, explicit):
-            chosen = override(chosen, layer)
-        steps = chosen["steps"]
-        chosen = {name: x.of(steps) if isinstance(x, OfBudget) else x for name, x in chosen.items()}
-        return {name: x for name, x in chosen.items() if name in known and x is not None}
-
-    chosen = chosen_with(auto)
+    chosen = _layered(kind, task, auto, preset, explicit)
     values = bound(chosen).implied(chosen.keys()) | chosen
     values |= _fitted(bound(values).settings, explicit, task)
     unused = _unused(bound(values), task)
@@ -129,19 +108,12 @@ def resolve(
             {"n_step": _window_length(bound(values).settings, chosen, task)}, explicit
         )
     else:
-        values = _untraced(values, chosen_with({}), explicit)
+        values = _untraced(values, _layered(kind, task, {}, preset, explicit), explicit)
     # What one setting's absence leaves without effect goes too.
     while not (more := _unused(bound(_without(values, unused)), task)).keys() <= unused.keys():
         unused = more | unused
-    for name in explicit.keys() - known:
-        takers = catalog.takers_of(name)
-        unused[name] = f"to {', '.join(takers)}" if takers else "to other algorithms"
 
-    ignored = {
-        name: f"{algo} would ignore {name} here: it applies only {unused[name]}."
-        for name in explicit
-        if name in unused and not _turns_off(name, explicit[name])
-    }
+    ignored = _ignored(kind, algo, explicit, unused)
     for name in [name for name in ignored if name not in optional]:
         raise UsageError(ignored[name])
     if ignored:
@@ -169,6 +141,46 @@ def bind(kind: type[Algorithm], values: Mapping[str, Any], task: Task, code: Cod
         spaces = replace(spaces, actions=with_choices(spaces.actions, factored=factored))
     algorithm._setup = Setup(s, spaces, optimizer, family, code.network, task.observation_space)
     return algorithm
+
+
+def _layered(
+    kind: type[Algorithm], task: Task, auto: Recipe, preset: Recipe, explicit: Recipe
+) -> Recipe:
+    """The algorithm's settings, from the most general defaults to the explicit ones."""
+    known = {*Settings.model_fields, *kind.model_fields}
+    defaults = catalog.defaults_of(kind, task.kind)
+    for name in defaults.keys() - known:
+        raise unknown(f"setting in {kind.__name__}.defaults:", name, known)
+    # A user's field may mean something else than the paper's setting of that name.
+    paper = {name: preset[name] for name in preset.keys() - catalog.users_fields(kind)}
+    chosen = recipes.SHARED
+    is_recurrent = explicit.get("memory") == "gru" and kind.source == "replay"
+    usual = (
+        recipes.TEXTBOOK[task.kind],
+        defaults,
+        auto,
+        recipes.RECURRENT[task.kind] if is_recurrent else {},
+    )
+    for layer in (*usual, task.defaults, paper, explicit):
+        chosen = override(chosen, layer)
+    steps = chosen["steps"]
+    chosen = {name: x.of(steps) if isinstance(x, OfBudget) else x for name, x in chosen.items()}
+    return {name: x for name, x in chosen.items() if name in known and x is not None}
+
+
+def _ignored(
+    kind: type[Algorithm], algo: str, explicit: Recipe, unused: Mapping[str, str]
+) -> dict[str, str]:
+    """The explicit settings that would have no effect, each with a sentence that says so."""
+    needs = dict(unused)
+    for name in explicit.keys() - {*Settings.model_fields, *kind.model_fields}:
+        takers = catalog.takers_of(name)
+        needs[name] = f"to {', '.join(takers)}" if takers else "to other algorithms"
+    return {
+        name: f"{algo} would ignore {name} here: it applies only {needs[name]}."
+        for name in explicit
+        if name in needs and not _turns_off(name, explicit[name])
+    }
 
 
 def _open_ended(given: Recipe, kind: Kind) -> Recipe:
