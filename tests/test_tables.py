@@ -94,6 +94,25 @@ def test_a_dataframe_and_parquet_read_as_the_file():
     assert read_log("log.parquet", Settings(), None).digest == read(CLEAN).digest
 
 
+@pytest.mark.parametrize("ids", [(2**60, 2**60 + 1), ("1.1", "1.10")])
+def test_episodes_stay_apart_however_alike_their_ids_are(ids):
+    text = CLEAN.replace("\n1,", f"\n{ids[0]},").replace("\n2,", f"\n{ids[1]},")
+    assert read(text.replace("3,1\n", "3,0\n") + "\n").lengths.tolist() == [2, 1]
+
+
+def test_the_episodes_may_be_a_dataframes_index():
+    frame = pd.read_csv(io.StringIO(CLEAN)).assign(terminated=0).rename_axis("row")
+    indexed = frame.set_index("episode", append=True)
+    assert read_log(indexed, Settings(), None).digest == read_log(frame, Settings(), None).digest
+    with pytest.raises(UsageError, match="row 0, column 'stock'.*several values"):
+        read_log(frame.assign(stock=[[1, 2]] * 5), Settings(), None)
+
+
+def test_a_mark_for_thousands_may_first_come_late_in_a_long_file():
+    found = read("x;action;reward\n" + "1,234;0;1\n" * 300_000 + "1.200,5;1;1\n")
+    assert found.steps.observation[0][[0, -1], 0] == pytest.approx([1.234, 1200.5])
+
+
 def test_columns_and_ignore_take_the_users_names():
     text = (
         "Date,store,action,order,profit\n2024-01-01,a,5,3,1\n2024-01-02,a,6,0,2\n2024-01-03,a,7,,"

@@ -45,9 +45,18 @@ class Cells:
 
     def words(self, column: str) -> tuple[Int[np.ndarray, " rows"], pd.Series]:
         """The distinct texts, and each cell's place among them, which is −1 if it is empty."""
-        codes, distinct = pd.factorize(self.frame[column])
-        texts = pd.Series(np.asarray(distinct, object)).map(str).astype(object).str.strip()
+        try:
+            codes, distinct = pd.factorize(self.frame[column])
+        except TypeError:
+            is_many = ~self.frame[column].map(pd.api.types.is_hashable)
+            raise self.fault(column, is_many, "{} is several values. Give each a column.") from None
+        texts = pd.Series(np.asarray(distinct, object)).map(self._text).astype(object).str.strip()
         return np.where(np.append(texts == "", True)[codes], -1, codes), texts
+
+    def _text(self, cell: Any) -> str:
+        """A long file is parsed in chunks, so one column may hold both numbers and texts."""
+        is_parsed = isinstance(cell, float)
+        return str(cell).removesuffix(".0").replace(".", self.decimal) if is_parsed else str(cell)
 
     def is_numeric(self, column: str) -> bool:
         """Whether most of its distinct cells are. The others are then slips, and not words."""
@@ -94,16 +103,18 @@ class Cells:
         return np.append(values, np.nan)[codes]
 
 
-def read_cells(data: Path | pd.DataFrame, decimal: str | None) -> Cells:
+def read_cells(data: Path | pd.DataFrame, decimal: str | None, episode: str) -> Cells:
     """Without its empty rows, and without the empty columns that have no name."""
     if isinstance(data, pd.DataFrame):
         check_size(len(data), "The DataFrame")
-        cells = Cells("the DataFrame", data.reset_index(drop=True), decimal or ".")
+        cells = Cells("the DataFrame", _unindexed(data, episode), decimal or ".")
     else:
         with _reading(data):
             if data.stat().st_size > MOST_BYTES:
                 raise UsageError(f"{data} is larger than {MOST_BYTES / 1e9:g} GB, the limit.")
-            cells = (_parquet if data.suffix.lower() == ".parquet" else _csv)(data, decimal)
+            cells = (_parquet if data.suffix.lower() == ".parquet" else _csv)(
+                data, decimal, episode
+            )
     names = [" ".join(str(name).split()) for name in cells.frame.columns]
     frame = cells.frame.set_axis([x or f"column {i + 1}" for i, x in enumerate(names)], axis=1)
     if (repeated := frame.columns.map(folded).duplicated()).any():
@@ -117,13 +128,21 @@ def read_cells(data: Path | pd.DataFrame, decimal: str | None) -> Cells:
     return replace(cells, frame=frame, is_told=bool(decimal))
 
 
-def _parquet(path: Path, decimal: str | None) -> Cells:
+def _unindexed(frame: pd.DataFrame, episode: str) -> pd.DataFrame:
+    """Of the index only the episodes count. The rest may number the rows, and is no observation."""
+    levels = [x for x in frame.index.names if x is not None and folded(x) == folded(episode)]
+    if levels and folded(episode) not in map(folded, frame.columns):
+        frame = frame.reset_index(levels[0])
+    return frame.reset_index(drop=True)
+
+
+def _parquet(path: Path, decimal: str | None, episode: str) -> Cells:
     check_size(import_extra("pyarrow.parquet", "parquet").read_metadata(path).num_rows, str(path))
-    frame = pd.read_parquet(path)
+    frame = _unindexed(pd.read_parquet(path), episode)
     return Cells(str(path), frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), decimal or ".")
 
 
-def _csv(path: Path, decimal: str | None) -> Cells:
+def _csv(path: Path, decimal: str | None, episode: str) -> Cells:
     if path.stat().st_size > MOST_ROWS:
         with path.open("rb") as raw:
             blocks = iter(partial(raw.read, 2**24), b"")
@@ -136,6 +155,8 @@ def _csv(path: Path, decimal: str | None) -> Cells:
     above = len(lines) - len(sample)
     separator = csv.Sniffer().sniff("".join(filter(str.strip, sample)), SEPARATORS).delimiter
     decimal = decimal or ("," if separator == ";" else ".")
+    # As they are written: pandas renames the repeated and the empty ones.
+    names = next(csv.reader(sample, delimiter=separator, skipinitialspace=True))
     frame = pd.read_csv(
         path,
         sep=separator,
@@ -147,9 +168,9 @@ def _csv(path: Path, decimal: str | None) -> Cells:
         index_col=False,
         keep_default_na=False,  # "None" may be an action.
         na_values=[""],
+        # As numbers, 1.1 and 1.10 would be one episode, and so would long ids that round alike.
+        dtype={name: "category" for name in names if folded(name) == folded(episode)},
     )
-    # As they are written: pandas renames the repeated and the empty ones.
-    names = next(csv.reader(sample, delimiter=separator, skipinitialspace=True))
     frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(len(frame)) + above + 2)
     return Cells(str(path), frame, decimal)
 

@@ -13,6 +13,7 @@ from valuerl.data.table import table_log
 from valuerl.errors import UsageError
 from valuerl.settings.schema import Settings
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.terms import folded
 
 TABLE_SETTINGS = ("columns", "ignore", "decimal", "action_kind")
 
@@ -25,7 +26,8 @@ def read_log(data: Any, s: Settings, spaces: Spaces | None) -> Log:
         is_dataset = name.startswith(PREFIX) or os.path.isdir(path)  # noqa: PTH112 (Never raises.)
         data = open_dataset(name if name.startswith(PREFIX) else str(path)) if is_dataset else path
     if isinstance(data, Path | pd.DataFrame):
-        return table_log(read_cells(data, s.decimal), s, spaces)
+        names = {folded(role): name for role, name in (s.columns or {}).items()}
+        return table_log(read_cells(data, s.decimal, names.get("episode", "episode")), s, spaces)
     for name in TABLE_SETTINGS:
         if getattr(s, name):
             raise UsageError(f"{name} applies only to a table, and this is a Minari dataset.")
