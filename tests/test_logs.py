@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from probes import TINY, train
+from test_action_parts import Guarded
+from test_memory import policy_for
 
 import valuerl
 from valuerl import UsageError
@@ -108,6 +110,36 @@ def test_the_onnx_model_answers_in_words(learned):
     rows = np.float32([[0, 0], [1, 1]])
     assert session.run(["action"], {"observation": rows})[0].tolist() == ["stock", "sell"]
     assert json.loads(session.get_modelmeta().custom_metadata_map["columns"]) == ["day", "full"]
+
+
+def untrained(table):
+    plan = plan_new(None, {"data": table})
+    return valuerl.Policy(plan.algorithm.create_model(np.random.default_rng(0)), plan.conditions)
+
+
+def test_a_tables_policy_reads_an_environment_by_its_columns_names():
+    table = valuerl.record("random", "CartPole-v1", episodes=2)
+    policy = untrained(table[table.columns[::-1]])
+    played = valuerl.record(policy, "CartPole-v1", episodes=5).dropna()
+    assert policy.act(played).tolist() == played.action.tolist()
+    words = untrained(table.assign(action=table.action.map({0: "port", 1: "aft"})))
+    for other, message in ((policy, "another order"), (words, "a table's words")):
+        other.save("policy")
+        with pytest.raises(UsageError, match=message):
+            plan_new("CartPole-v1", {"init": "policy"})
+
+
+def test_a_tables_policy_heeds_an_environments_nested_masks():
+    env = partial(Guarded, True, "info")  # It fails on an illegal action.
+    table = valuerl.record("random", env, episodes=8)
+    policy = untrained(table.drop(columns=table.filter(like="mask")).iloc[:, ::-1])
+    assert len(valuerl.evaluate(policy, env, episodes=3).returns) == 3
+
+
+def test_init_takes_factored_values_from_a_lone_file():
+    env = partial(Guarded, False, "info")
+    policy_for(env, joint_actions=1).save("policy")
+    assert plan_new(env, {"init": "policy"}, may_step=False).algorithm.spaces.actions.factored
 
 
 def test_a_run_from_a_log_resumes_as_if_it_never_stopped(learned, monkeypatch):

@@ -104,7 +104,7 @@ def test_the_episodes_may_be_a_dataframes_index():
     frame = pd.read_csv(io.StringIO(CLEAN)).assign(terminated=0).rename_axis("row")
     indexed = frame.set_index("episode", append=True)
     assert read_log(indexed, Settings(), None).digest == read_log(frame, Settings(), None).digest
-    with pytest.raises(UsageError, match="row 0, column 'stock'.*several values"):
+    with pytest.raises(UsageError, match=r"row 0, column 'stock'.*several values"):
         read_log(frame.assign(stock=[[1, 2]] * 5), Settings(), None)
 
 
@@ -246,6 +246,14 @@ def test_masks_are_recorded_and_needed():
     assert (found.steps.mask == [*map(taxi.action_mask, found.steps.observation[0])]).all()
     with pytest.raises(UsageError, match=r"action_mask\.0 to action_mask\.5"):
         read_log(table.drop(columns="action_mask.3"), Settings(), known)
+
+
+def test_a_masks_columns_go_by_their_numbers_or_their_words():
+    text = "x,action,reward,action_mask.{},action_mask.{}\n1,{},0,0,1\n2,{},0,1,0\n3,,,0,0"
+    for names in ((1, 0, 0, 1), ("Sell", "buy", "buy", "sell"), (1, 0, 0, 0)):
+        assert read(text.format(*names)).steps.mask.tolist() == [[1, 0], [0, 1], [1, 1]]
+    with pytest.raises(UsageError, match=r"row 3.*no legal action"):
+        read(text.format(0, 1, 0, 1).replace("0,1,0\n", "0,0,0\n"))
 
 
 def test_pieces_keep_every_transition_once():

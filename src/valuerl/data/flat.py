@@ -14,9 +14,10 @@ from jaxtyping import Int, Shaped
 from valuerl.errors import UsageError
 from valuerl.figures import counted
 from valuerl.spaces.actions import Actions, choices_of
+from valuerl.spaces.described import Spaces
 from valuerl.spaces.nests import Path, fields_of
 from valuerl.spaces.observations import Leaf
-from valuerl.spaces.terms import folded
+from valuerl.spaces.terms import Choice, folded
 
 Column = Shaped[np.ndarray, " rows"]
 
@@ -53,6 +54,33 @@ def ranges(actions: Any) -> list[tuple[float, float, bool]]:
     if actions.kind != "discrete":
         found += zip(actions.amounts.low, actions.amounts.high, repeat(False))
     return [found[i] for i in np.argsort(_choices_first(actions))]
+
+
+def choices_by_column(own: Spaces) -> dict[str, Sequence[Choice]]:
+    """For each column that is a choice, its values as a table holds them, in a mask's order."""
+    words = dict(own.terms.choices) if own.terms else {}
+    columns = zip(action_names(own.actions), ranges(own.actions), strict=True)
+    return {
+        name: words.get(name.partition(".")[2]) or range(int(low), int(high) + 1)
+        for name, (low, high, is_choice) in columns
+        if is_choice
+    }
+
+
+def places_of(columns: Sequence[str], leaves: Sequence[Leaf]) -> list[int]:
+    """Of a policy's columns among the numbers of an environment's observation."""
+    ordered = in_order("The policy's table", [*columns], observation_names(leaves), "observation")
+    return [ordered.index(name) for name in columns]
+
+
+def mismatch(own: Spaces, other: Spaces) -> str | None:
+    """As `Spaces.mismatch`, and also where a table's terms would need translating."""
+    if (reason := own.mismatch(other)) or own.terms is None:
+        return reason
+    if own.terms.choices:
+        return "its actions are a table's words or numbers, and not the environment's"
+    places = places_of(own.terms.columns, other.leaves)
+    return None if places == sorted(places) else "its table has the columns in another order"
 
 
 def outside(actions: Actions, columns: Sequence[Column]) -> Iterator[tuple[Column, str]]:

@@ -18,8 +18,12 @@ Distinct = Sequence[Choice]  # Of one column, in order.
 
 
 def inferred_spaces(
-    observation: dict[str, Column], actions: dict[str, Distinct], kind: str | None, masked: bool
+    observation: dict[str, Column], actions: dict[str, Distinct], kind: str | None, flags: int
 ) -> Spaces:
+    """`flags` counts the columns of the mask."""
+    if flags and [*actions] == [""]:  # The mask also tells of the choices that were never made.
+        actions = {"": range(flags)} if {*actions[""]} <= {*range(flags)} else actions
+        kind = kind or "discrete"
     readings = np.stack([x[np.linspace(0, len(x) - 1, 9, dtype=int)] for x in observation.values()])
     (leaf,) = describe_observations(spaces.Box(-np.inf, np.inf, (len(observation),), np.float64))
     leaf = with_origin(leaf, list(readings.T))
@@ -44,7 +48,7 @@ def inferred_spaces(
         }
         space = parts[""] if "" in parts else spaces.Dict([*parts.items()])
     terms = Terms(tuple(observation), tuple(choices.items()))
-    return Spaces((leaf,), describe_actions(space, masked), terms=terms)
+    return Spaces((leaf,), describe_actions(space, bool(flags)), terms=terms)
 
 
 def _is_choice(values: Distinct, kind: str | None) -> bool:

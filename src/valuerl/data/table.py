@@ -40,7 +40,7 @@ def table_log(cells: Cells, s: Settings, spaces: Spaces | None) -> Log:
     taken = {part: _taken(cells, name, numbers, acts) for part, name in roles.actions.items()}
     if spaces is None:
         distinct = {part: values for part, (_, values) in taken.items()}
-        spaces = inferred_spaces(observation, distinct, s.action_kind, bool(roles.mask))
+        spaces = inferred_spaces(observation, distinct, s.action_kind, len(roles.mask))
     decided = _actions(cells, roles, taken, acts, spaces)
 
     # A row of the log holds an observation and what led to it. A termination gets one of its own.
@@ -54,6 +54,9 @@ def table_log(cells: Cells, s: Settings, spaces: Spaces | None) -> Log:
     steps = Step(seen, mask, reward, is_ending, np.zeros_like(first), first)
     if mask is not None:
         steps = steps._replace(mask=spaces.final_mask(mask, is_ending, ~acts[rows]))
+        if (is_stuck := ~spaces.choices.allows_any(steps.mask)[~is_ending]).any():
+            stuck = "the mask leaves no legal action. It has 1 for each choice that was legal."
+            raise cells.fault(next(iter(roles.actions.values())), is_stuck, stuck)
     log = Log(spaces, action, steps)
     return log if log.lengths.all() else log.spans(*log.pieces(len(log)))
 
@@ -184,6 +187,16 @@ def _mask(
     if len(roles.mask) != len(blank):
         raise UsageError(
             f"These actions have masks, so {cells.name} needs a column for each choice, with 1 "
-            f"where it was legal: {MASK_KEY}.0 to {MASK_KEY}.{len(blank) - 1}."
+            f"where it was legal: {MASK_KEY}.0 to {MASK_KEY}.{len(blank) - 1}. It has "
+            f"{len(roles.mask)}." + " Only logged actions count as choices." * bool(spaces.terms)
         )
-    return np.stack([numbers[name] != 0 for name in roles.mask], -1)[rows]
+    return np.stack([numbers[name] != 0 for name in _by_choice(roles.mask, spaces)], -1)[rows]
+
+
+def _by_choice(names: list[str], spaces: Spaces) -> list[str]:
+    """A mask's columns by their numbers or their words, and else as they stand in the table."""
+    ends = {folded(name).partition(".")[2]: name for name in names}
+    if all(map(str.isdecimal, ends)):
+        return [ends[end] for end in sorted(ends, key=int)]
+    words = [folded(x) for own in flat.choices_by_column(spaces).values() for x in own]
+    return [ends[word] for word in words] if sorted(words) == sorted(ends) else names

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from valuerl.agents.models import Architecture, Model
-from valuerl.data.flat import action_names, as_envs_take, in_order, observation_names
+from valuerl.data import flat
 from valuerl.envs.base import Source
 from valuerl.envs.steering import Act, Steered, by_function
 from valuerl.errors import UsageError
@@ -74,28 +74,37 @@ def from_a_table(policy: Policy, spaces: Spaces, env_name: str) -> Policy:
     """A policy that knows only a table's columns, in an environment with these spaces."""
     own, terms = policy.spaces, policy.spaces.terms
     assert terms is not None
-    names = observation_names(spaces.leaves)
+    names = flat.observation_names(spaces.leaves)
     if len(names) != len(terms.columns):
         raise UsageError(
             f"The policy doesn't fit {env_name}: it reads the columns {', '.join(terms.columns)}, "
             f"and an observation there has {counted(len(names), 'number')}."
         )
-    if not terms.choices and own.mismatch(spaces) is None:
+    if flat.mismatch(own, spaces) is None:
         return in_spaces(policy, replace(own, tracked=spaces.tracked, terms=None))
-    # The parts of an observation go by their names if the table had those.
-    ordered = in_order("The policy's table", list(terms.columns), names, "observation")
-    places = [ordered.index(name) for name in terms.columns]
-
-    wanted, parts = action_names(spaces.actions), action_names(own.actions)
-    parts = in_order("The policy's table", [x.partition(".")[2] for x in parts], wanted, "action")
+    places, wanted = flat.places_of(terms.columns, spaces.leaves), flat.action_names(spaces.actions)
+    parts = [name.partition(".")[2] for name in flat.action_names(own.actions)]
+    parts = flat.in_order("The policy's table", parts, wanted, "action")
+    flags = _flag_places(own, spaces, dict(zip(wanted, parts, strict=True)))
 
     def act(episode: Episode, observation: Any, reward: float, mask: Any) -> Any:
         row = np.concatenate([leaf.given(observation).ravel() for leaf in spaces.leaves])
-        action = episode.act(row[places], reward, action_mask=mask)
+        legal = None
+        if flags and mask is not None:
+            legal = np.append(spaces.choices.flat_mask(mask), True)[flags]
+        action = episode.act(row[places], reward, action_mask=legal)
         numbers = [action[x] for x in parts] if isinstance(action, dict) else np.ravel(action)
-        return as_envs_take(spaces.actions, [*numbers])
+        return flat.as_envs_take(spaces.actions, [*numbers])
 
     return Baseline("the policy", lambda: partial(act, policy.start()), spaces, policy.conditions)
+
+
+def _flag_places(own: Spaces, spaces: Spaces, part_of: dict[str, str]) -> list[int]:
+    """Of a table's choices in the environment's mask, or −1. A table has only those it logged."""
+    theirs = ((part_of[name], x) for name, xs in flat.choices_by_column(spaces).items() for x in xs)
+    places = {choice: place for place, choice in enumerate(theirs)}
+    ours = flat.choices_by_column(own).items()
+    return [places.get((name.partition(".")[2], x), -1) for name, xs in ours for x in xs]
 
 
 def find_baseline(given: Any) -> Callable[..., Any] | None:

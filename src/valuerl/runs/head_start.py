@@ -12,7 +12,7 @@ from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import State
 from valuerl.agents.models import BoxModel, Model
 from valuerl.agents.resolve import Task
-from valuerl.data.flat import action_names, ranges
+from valuerl.data.flat import action_names, choices_by_column, mismatch, ranges
 from valuerl.data.log import Log
 from valuerl.errors import UsageError
 from valuerl.figures import counted, number
@@ -53,7 +53,7 @@ class Start:
     def fitted(self, spaces: Spaces | None, name: str) -> Spaces:
         """With the policy's origins, from which its weights count."""
         own = self.policy.spaces
-        if spaces and (reason := own.mismatch(spaces)):
+        if spaces and (reason := mismatch(own, spaces)):
             raise UsageError(f"init's policy doesn't fit {name}: {reason}.")
         if spaces is None:
             return replace(own, tracked=())
@@ -72,6 +72,8 @@ class Start:
         heads = "members distribution atoms value_min value_max value_spacing alpha trace n_step"
         heads += " joint_actions memory_span"
         kept = {name: self.settings[name] for name in heads.split() if name in self.settings}
+        if a.spaces.choices and a.spaces.choices.factored:  # A lone file has no settings to say so.
+            kept.setdefault("joint_actions", 1)
         kept |= {"memory_size": a.memory_size} if a.memory == "gru" else {}
         return shape | kept | {"gamma": conditions.gamma, "clip_rewards": conditions.clip_rewards}
 
@@ -177,11 +179,10 @@ def describe_log(log: Log) -> str:
     )
     if terms is None:
         return text
-    words, each = dict(terms.choices), []
-    for name, (low, high, is_choice) in zip(action_names(actions), ranges(actions), strict=True):
-        if is_choice:
-            own = words.get(name.partition(".")[2]) or range(int(low), int(high) + 1)
-            each.append(f"{name} is one of {_some(own)}")
+    choices, each = choices_by_column(log.spaces), []
+    for name, (low, high, _) in zip(action_names(actions), ranges(actions), strict=True):
+        if name in choices:
+            each.append(f"{name} is one of {_some(choices[name])}")
         else:
             each.append(f"{name} is an amount from {number(low)} to {number(high)}")
     return f"{text} The observation is {_some(terms.columns)}; {'; '.join(each[:8])}."
