@@ -17,7 +17,8 @@ from test_memory import policy_for
 import valuerl
 from valuerl import UsageError
 from valuerl.data.reading import read_log
-from valuerl.evaluation.estimate import Holdout, estimate, hold_out
+from valuerl.evaluation.baselines import on_logged_states
+from valuerl.evaluation.estimate import Holdout, Unsupported, estimate, hold_out
 from valuerl.runs.plan import plan_new
 from valuerl.settings.schema import Settings
 from valuerl.storage.files import read_arrays
@@ -140,6 +141,22 @@ def test_init_takes_factored_values_from_a_lone_file():
     env = partial(Guarded, False, "info")
     policy_for(env, joint_actions=1).save("policy")
     assert plan_new(env, {"init": "policy"}, may_step=False).algorithm.spaces.actions.factored
+
+
+def test_a_lone_file_asks_for_its_algorithm_where_auto_doesnt_fit():
+    policy_for("CartPole-v1", algo="softq").save("policy")
+    with pytest.raises(UsageError, match="doesn't tell its algorithm"):
+        plan_new("CartPole-v1", {"init": "policy"}, may_step=False)
+    assert plan_new("CartPole-v1", {"init": "policy", "algo": "softq"}, may_step=False).start
+
+
+def test_a_baselines_mistake_shows_before_a_log_is_learned_from():
+    with pytest.raises(IndexError):
+        offline(data=shop(), baseline=lambda row: row["full"], out="run")
+    assert not Path("run").exists()
+    amounts = read_log(shop().assign(action=range(1200)), Settings(), None)
+    with pytest.raises(Unsupported, match="NaN"):
+        on_logged_states(lambda row: np.nan, 0, amounts)
 
 
 def test_a_run_from_a_log_resumes_as_if_it_never_stopped(learned, monkeypatch):

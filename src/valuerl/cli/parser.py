@@ -65,6 +65,19 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     resume.add_argument("--data", metavar="FILE", help="The run's log, if it has moved.")
     add_wrappers(resume, "The run's wrappers, if they lie in a module elsewhere.")
 
+    def add_playing(command: Parser, episodes: int, may_alter: bool = True) -> None:
+        command.add_argument("--episodes", metavar="N", help=f"Default: {episodes}.")
+        command.add_argument("--seed", metavar="N", help="Default: 0.")
+        command.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
+        command.add_argument("--env", help=AGAIN_HELP)
+        if may_alter:
+            command.add_argument(
+                "--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it."
+            )
+            command.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
+        add_wrappers(command)
+        add_code(command)
+
     player = "RUN", "A run's folder, or a baseline: random, or my_module:function with --env."
     evaluate = command("evaluate", "Score a run's policy on fresh episodes.", *player)
     evaluate.add_argument(
@@ -73,18 +86,11 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     evaluate.add_argument(
         "--track", nargs="+", metavar="KEY", help="Keys of info to sum. Default: the run's."
     )
-    evaluate.add_argument("--episodes", metavar="N", help="Default: 100.")
-    evaluate.add_argument("--seed", metavar="N", help="Default: 0.")
-    evaluate.add_argument("--env", help=AGAIN_HELP)
-    evaluate.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
-    add_wrappers(evaluate)
-    add_code(evaluate)
+    add_playing(evaluate, episodes=100)
     evaluate.add_argument("--state-noise", metavar="S", help="Scale observations by 1 + U(−S, S).")
     evaluate.add_argument(
         "--noise-indices", nargs="+", metavar="I", help="The noisy components. Default: all."
     )
-    evaluate.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
-    evaluate.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
 
     study = command(
         "study",
@@ -105,25 +111,13 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
 
     watch = command("watch", "Film the policy playing, beside its Q-values.", *player)
     watch.add_argument("--out", metavar="FILE", help="A .gif or .mp4. Default: RUN/watch.gif.")
-    watch.add_argument("--episodes", metavar="N", help="Default: 1.")
-    watch.add_argument("--seed", metavar="N", help="Default: 0.")
-    watch.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
-    watch.add_argument("--env", help=AGAIN_HELP)
-    add_wrappers(watch)
-    add_code(watch)
+    add_playing(watch, episodes=1, may_alter=False)
 
     record = command("record", "Log a policy's or a baseline's steps, for --data.", *player)
     record.add_argument(
         "--out", metavar="FILE", required=True, help="A new .csv or .parquet, or minari:ID."
     )
-    record.add_argument("--episodes", metavar="N", help="Default: 100.")
-    record.add_argument("--seed", metavar="N", help="Default: 0.")
-    record.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
-    record.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
-    record.add_argument("--env", help=AGAIN_HELP)
-    record.add_argument("--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it.")
-    add_wrappers(record)
-    add_code(record)
+    add_playing(record, episodes=100)
 
     export = command("export", "Write the policy as an ONNX model, and check it.", *run)
     export.add_argument(

@@ -11,18 +11,24 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from valuerl import behaviors
 from valuerl.agents.models import Architecture, Model
+from valuerl.arrays import Array
 from valuerl.data import flat
+from valuerl.data.log import Log
 from valuerl.envs.base import Source
 from valuerl.envs.steering import Act, Steered, by_function
 from valuerl.errors import UsageError
+from valuerl.evaluation.estimate import Unsupported
 from valuerl.evaluation.playing import Evaluator
 from valuerl.evaluation.scores import Evaluation
 from valuerl.figures import counted
 from valuerl.imports import find_code, reference_of
 from valuerl.policy import Conditions, Episode, Policy, in_spaces
-from valuerl.seeds import Stream
+from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Spaces
+from valuerl.spaces.nesting import nested
+from valuerl.spaces.numbers import Misfit
 
 RANDOM = "random"
 
@@ -105,6 +111,26 @@ def _flag_places(own: Spaces, spaces: Spaces, part_of: dict[str, str]) -> list[i
     places = {choice: place for place, choice in enumerate(theirs)}
     ours = flat.choices_by_column(own).items()
     return [places.get((name.partition(".")[2], x), -1) for name, xs in ours for x in xs]
+
+
+def on_logged_states(function: Any, seed: int, log: Log) -> Array:
+    """A baseline's action in each row, as an agent would give it."""
+    spaces, (observation, mask, *_) = log.spaces, log.steps
+    if function is None:
+        return behaviors.at_random(spaces.actions, mask, len(log), generator(seed, Stream.FINAL))
+    act, terms = by_function(function)(), spaces.terms
+    actions: Any = spaces.actions
+    masks = [None] * len(log) if mask is None else mask
+    rows = zip(*map(np.copy, spaces.real(observation)), masks, strict=True)
+    answers = [act(nested(spaces.leaves, seen), 0.0, legal) for *seen, legal in rows]
+    try:
+        given = (terms.action(x) if terms else x for x in answers)
+        action = actions.from_env(np.concatenate([actions.flattened(x, 1) for x in given]))
+    except Misfit as misfit:
+        raise Unsupported(f"its {misfit}") from None
+    if not np.isfinite(action).all():
+        raise Unsupported("its action is NaN or infinite")
+    return action
 
 
 def find_baseline(given: Any) -> Callable[..., Any] | None:

@@ -107,8 +107,8 @@ def judge(
         return Verdict(
             "nothing",
             "The run learned nothing: the policy does no better than random actions. Check that "
-            "the observation holds what the decision needs, and that random play sometimes earns "
-            f"the reward. Then try {more}.",
+            "the observation holds what the decision needs (if earlier ones do, give --memory), "
+            f"and that random play sometimes earns the reward. Then try {more}.",
         )
     if not gain.low > 0:
         return Verdict(

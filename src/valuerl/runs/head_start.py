@@ -10,7 +10,7 @@ import numpy as np
 from valuerl.agents import catalog
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import State
-from valuerl.agents.models import BoxModel, Model
+from valuerl.agents.models import BoxModel
 from valuerl.agents.resolve import Task
 from valuerl.data.flat import action_names, choices_by_column, mismatch, ranges
 from valuerl.data.log import Log
@@ -131,10 +131,19 @@ def name_of_log(data: str) -> str:
     )
 
 
-def check_weights(algorithm: Algorithm, weights: Model) -> None:
+def check_weights(algorithm: Algorithm, start: Start) -> None:
     start_jax(wide=has_large_images(algorithm.spaces))
     with on_cpu():
-        with_weights(State(algorithm.create_model(np.random.default_rng(0)), (), None), weights)
+        fresh = State(algorithm.create_model(np.random.default_rng(0)), (), None)
+        try:
+            with_weights(fresh, start.policy.model)
+        except UsageError as error:
+            if start.settings:
+                raise
+            raise UsageError(
+                f"{error} A lone policy file doesn't tell its algorithm. Give the run's folder, or "
+                "algo and its settings as that run had them."
+            ) from None
 
 
 def with_head_start(task: Task, explicit: Recipe, log: Log | None, start: Start | None) -> Task:

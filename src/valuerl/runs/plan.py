@@ -27,8 +27,8 @@ from valuerl.envs.trial import (
 from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.evaluation.api import check_fit
-from valuerl.evaluation.baselines import Baseline, find_baseline
-from valuerl.evaluation.estimate import Holdout, hold_out, why_no_estimate
+from valuerl.evaluation.baselines import Baseline, find_baseline, on_logged_states
+from valuerl.evaluation.estimate import Holdout, Unsupported, hold_out, why_no_estimate
 from valuerl.evaluation.playing import MOST_SLOTS
 from valuerl.imports import (
     check_stored_reference,
@@ -208,8 +208,10 @@ def _readied(
     baseline = baseline if s.baseline else None
     weights = start.policy.model if start else None
     plan = replace(plan, log=log, holdout=holdout, about_the_log=about, start=weights)
-    if baseline:
-        find_baseline(baseline)
+    function = find_baseline(baseline) if baseline else None
+    if function and holdout and holdout.log:  # So that its mistake shows before the training.
+        with suppress(Unsupported):
+            on_logged_states(function, s.seed, holdout.log.spans(*np.array([[0], [1]])))
     if baseline and plan.eval_source and may_step and not plan.eval_source.instance:
         one_step = replace(plan.conditions, eval_max_steps=1)
         trial = Baseline.of(baseline, record.spaces, one_step)
@@ -217,8 +219,8 @@ def _readied(
     if s.track and plan.source and may_step:
         check_tracked(plan.source, record.spaces)
     figures = rehearse(plan.learner) if may_step else ()
-    if weights:
-        check_weights(plan.algorithm, weights)
+    if start:
+        check_weights(plan.algorithm, start)
     record = record.model_copy(update={"figures": figures, "log_digest": digest})
     return replace(plan, record=record, baseline=baseline)
 
