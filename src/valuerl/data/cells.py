@@ -169,7 +169,7 @@ def _csv(path: Path, decimal: str | None, episode: str) -> Cells:
         keep_default_na=False,  # "None" may be an action.
         na_values=[""],
         # As numbers, 1.1 and 1.10 would be one episode, and so would long ids that round alike.
-        dtype={name: "category" for name in names if folded(name) == folded(episode)},
+        dtype={name: object for name in names if folded(name) == folded(episode)},
     )
     frame = frame.set_axis(names, axis=1).set_axis(pd.RangeIndex(len(frame)) + above + 2)
     return Cells(str(path), frame, decimal)
