@@ -107,6 +107,16 @@ def test_a_baseline_is_filmed_on_the_episodes_that_score_it():
     assert film.path.stat().st_size and film.returns[0] > 20
 
 
+def test_a_baseline_is_disturbed_under_its_studys_own_protocol():
+    pytest.importorskip("ale_py")
+    file = {"envs": ["ALE/Pong-v5"], "seeds": 1, "sticky_actions": 0, "eval_max_steps": 5}
+    file |= {"eval_every": 0, "final_episodes": 1, "variants": {"rule": {"policy": "random"}}}
+    file |= {"robustness": {"action_disturb": [0.5], "episodes": 1}}
+    assert not valuerl.study(file, out="study", workers=1, progress=False).failed
+    (scores,) = (json.loads(x.read_text()) for x in Path("study").glob("**/robustness/*.json"))
+    assert "sticky actions 0.25" not in scores["protocol"] and scores["capped_episodes"] == 1
+
+
 def test_a_study_sets_a_run_against_a_baseline_with_their_tracked_figures():
     from probes import TINY
 

@@ -112,6 +112,8 @@ def player_for(
         cap = max_steps or source.defaults.get("eval_max_steps", Conditions.eval_max_steps)
         spaces = replace(source.describe(), tracked=tuple(track or ()))
         player: Policy = Baseline.of(given, spaces, Conditions(eval_max_steps=cap))
+    elif isinstance(given, Baseline):
+        player, source = given, source_for(given, env, kwargs, wrappers)
     else:
         policy = opened(given)
         source = source_for(policy, env, kwargs, wrappers)

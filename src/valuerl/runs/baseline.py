@@ -30,7 +30,13 @@ def plan_baseline(env: str, given: Mapping[str, Any]) -> Plan:
     plan = plan_new(env, scoring | {"steps_cap": 0}, may_step=False)
     used = {name: x for name, x in plan.record.settings.in_use().items() if name in SCORING}
     settings = Resolved(**used, algo=reference_of(given["policy"]), builds_on=BASELINE)
-    return replace(plan, record=plan.record.model_copy(update={"settings": settings}))
+    record = plan.record.model_copy(update={"settings": settings})
+    return replace(plan, record=record, baseline=given["policy"])
+
+
+def baseline_of(plan: Plan) -> Baseline:
+    """It knows the conditions to play in, as a run's policy does."""
+    return Baseline.of(plan.baseline, plan.record.spaces, plan.conditions)
 
 
 def score_baseline(env: str, given: Mapping[str, Any], out: PathLike) -> None:
@@ -42,7 +48,7 @@ def score_baseline(env: str, given: Mapping[str, Any], out: PathLike) -> None:
         plan = plan_baseline(env, given)
         s, spaces, source = plan.record.settings, plan.record.spaces, plan.eval_source
         assert source is not None
-        baseline = Baseline.of(given["policy"], spaces, plan.conditions)
+        baseline = baseline_of(plan)
         slots = slots_for(source, spaces, s.eval_episodes, s.seed, Stream.FINAL)
         folder.write_record(plan.record)
         logs = Logs(folder.path, {}, tracked=spaces.tracked)

@@ -18,7 +18,7 @@ from valuerl.evaluation.scores import Evaluation
 from valuerl.interrupts import Aborted
 from valuerl.policy import load
 from valuerl.runs.assignments import Assignment, assign_new, assign_stored
-from valuerl.runs.baseline import score_baseline
+from valuerl.runs.baseline import baseline_of, plan_baseline, score_baseline
 from valuerl.runs.loop import run_together
 from valuerl.runs.progress import Display
 from valuerl.storage.files import Damaged, set_aside, write_json
@@ -165,10 +165,11 @@ def _score(job: Job, folder: Path) -> None:
     given = job.settings.get
     for file, options in job.sweep.items():
         if not is_scored(folder / file):
-            policy = given("policy") or load(folder, network=given("network"), algo=given("algo"))
-            if job.is_baseline:  # It has no file that remembers these.
-                s = job.record.settings
-                options |= {"env_kwargs": s.env_kwargs, "max_steps": s.eval_max_steps}
+            policy = (
+                baseline_of(plan_baseline(job.env, job.settings))
+                if job.is_baseline
+                else load(folder, network=given("network"), algo=given("algo"))
+            )
             result = evaluate(policy, job.env, wrappers=given("wrappers"), **options)
             (folder / file).parent.mkdir(exist_ok=True)
             write_json(folder / file, result.to_dict())
