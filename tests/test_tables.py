@@ -76,6 +76,7 @@ SAVED = {
     "a minus sign": CLEAN.replace("-", "−"),
     "a comma in a name": EUROPEAN.replace("price", "price, net"),
     "sorted by date": interleaved(CLEAN),
+    "a last row cut short": CLEAN.replace(",,,", ""),
     "a last row in full": CLEAN.replace(",,,", ",order,99,0"),
 }
 
@@ -113,6 +114,11 @@ def test_a_mark_for_thousands_may_first_come_late_in_a_long_file():
     assert found.steps.observation[0][[0, -1], 0] == pytest.approx([1.234, 1200.5])
 
 
+def test_quotes_and_commas_in_a_note_dont_hide_the_separator():
+    text = """x;action;reward;note\n1,5;a;1;"he said ""a, b"", ok"\n2,5;b;2;it's, 'x', y\n"""
+    assert transitions(read(text, ignore=["note"])) == [([1.5], 0, 1, [2.5], False)]
+
+
 def test_columns_and_ignore_take_the_users_names():
     text = (
         "Date,store,action,order,profit\n2024-01-01,a,5,3,1\n2024-01-02,a,6,0,2\n2024-01-03,a,7,,"
@@ -141,6 +147,7 @@ def test_columns_and_ignore_take_the_users_names():
         (EUROPEAN.replace("1,75", "1.75"), r"row 5, column 'price'.*decimal mark is ','"),
         (",x,action,reward\n0,1,0,1\n1,2,1,0\n", r"column 1 has no name"),
         ("x,action,reward\n1,5,0,1\n2,5,1,0\n", r"is no table"),
+        (CLEAN.replace("2,4,", "2,4,5,"), r"is no table.* in line 5"),
         ("episode,x,action,reward\n1,1,0,1\n2,2,1,0\n", r"add a column terminated"),
         ("action,reward\n1,1\n0,1\n", r"no column left"),
         (CLEAN.splitlines()[0], r"has no rows"),

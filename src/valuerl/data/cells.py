@@ -1,6 +1,7 @@
 """A table's cells, from a file or a DataFrame, and the numbers, flags and words that they hold."""
 
 import csv
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -153,10 +154,11 @@ def _csv(path: Path, decimal: str | None, episode: str) -> Cells:
     if not sample:
         raise UsageError(f"{path} has no rows.")
     above = len(lines) - len(sample)
-    separator = csv.Sniffer().sniff("".join(filter(str.strip, sample)), SEPARATORS).delimiter
-    decimal = decimal or ("," if separator == ";" else ".")
+    unquoted_header = re.sub(r'"[^"]*"', "", "".join(sample)).partition("\n")[0]
+    separator = max(SEPARATORS, key=unquoted_header.count)
     # As they are written: pandas renames the repeated and the empty ones.
     names = next(csv.reader(sample, delimiter=separator, skipinitialspace=True))
+    decimal = decimal or ("," if separator == ";" else ".")
     frame = pd.read_csv(
         path,
         sep=separator,
@@ -188,10 +190,11 @@ def _reading(path: Path) -> Iterator[None]:
         raise UsageError(f"Can't read {path}: {error.strerror or error}.") from None
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
-    except (csv.Error, pd.errors.ParserWarning):
+    except (csv.Error, pd.errors.ParserWarning, pd.errors.ParserError) as error:
+        place = "".join(re.findall(r" Expected \d+ fields in line \d+, saw \d+", str(error)))
         raise UsageError(
             f"{path} is no table: it needs one row of names, and then as many cells in each row, "
-            "parted by commas, semicolons or tabs."
+            f"parted by commas, semicolons or tabs.{place}"
         ) from None
     except ValueError as error:
         raise UsageError(f"Can't read {path}: {str(error).strip().rstrip('.')}.") from None
