@@ -141,6 +141,7 @@ def test_columns_and_ignore_take_the_users_names():
         (CLEAN.replace("1,10,", "1,01.02.2024,"), r"row 2, column 'stock'.* a date.*ignore"),
         (CLEAN.replace("1,10,", "1,inf,"), r"row 2, column 'stock'.*too large"),
         (CLEAN.replace("reward", "profit"), r"no column 'reward'.*--columns reward=NAME"),
+        (CLEAN.replace("terminated", "Done"), r"'Done' would be an observation.*terminated=Done"),
         (CLEAN.replace("price", "Stock"), r"two columns 'Stock'"),
         (CLEAN.replace("3,1\n", "3,2\n"), r"row 4, column 'terminated'.*neither true nor false"),
         ("x;action;reward\n1.234;0;1\n5;1;2\n", r"row 2, column 'x'.*thousands. Set decimal"),

@@ -8,6 +8,7 @@ from valuerl.spaces.described import MASK_KEY
 from valuerl.spaces.terms import folded
 
 SINGLE = ("action", "reward", "episode", "terminated", "truncated")
+ENDS = ("done", "dones", "terminal", "terminals")  # Other libraries' words for either ending.
 
 
 class Roles(NamedTuple):
@@ -57,6 +58,12 @@ def roles_of(
                 f"{table} has no column {role!r} in its first row, only {', '.join(names[:12])}. "
                 f"Name yours by the setting columns: --columns {role}=NAME"
             )
+    if "terminated" not in single and (ending := next(filter(None, map(single.get, ENDS)), None)):
+        raise UsageError(
+            f"{table}'s column {ending!r} would be an observation. If it marks real endings, set "
+            f"--columns terminated={ending}. If it marks time limits, set truncated in that way. "
+            "If it is known before the action, rename it."
+        )
     mask = [name for name in left if _part(name, MASK_KEY)]
     used = {*actions.values(), *mask, *map(single.get, SINGLE)}
     if not (observation := [name for name in left if name not in used]):
