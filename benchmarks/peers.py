@@ -156,10 +156,13 @@ def returns(model, env, episodes, seed):
 
 def published_speed(library, env, algo):
     model = published(library, env, algo, **({} if algo == "ppo" else {"learning_starts": 0}))
-    model.learn(128)
-    first, started = model.num_timesteps, time.perf_counter()
-    model.learn(640, reset_num_timesteps=False)
-    return (model.num_timesteps - first) / (time.perf_counter() - started)
+    speeds, deadline = [], time.perf_counter() + 15
+    # The first stretches compile, so the fastest one counts.
+    while len(speeds) < 3 or time.perf_counter() < deadline:
+        first, started = model.num_timesteps, time.perf_counter()
+        model.learn(640, reset_num_timesteps=False)
+        speeds.append((model.num_timesteps - first) / (time.perf_counter() - started))
+    return max(speeds)
 
 
 def score_after(library, env, algo, steps):
