@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from valuerl import behaviors
 from valuerl.agents.lambda_ac import AveragedActorCritic, LambdaActorCritic
-from valuerl.agents.learning import Now, PerSample, State
+from valuerl.agents.learning import Now, PerSample, State, of_parts
 from valuerl.agents.models import (
     Acted,
     Actions,
@@ -141,8 +141,7 @@ class MixedActorCritic(LambdaActorCritic):
         def error(index: Indices) -> PerSample:
             given = model.given(inputs, index)
             q = model.judged_by(critic, given, jnp.tanh(model.exploring().mean(given))).centred
-            chosen = jax.nn.one_hot(index, preferences.shape[-1]) * preferences
-            return chosen.reshape(len(q), -1).sum(1) - q / model.scale * self.value_unit
+            return of_parts(preferences, index) - q / model.scale * self.value_unit
 
         best, tried = model.pick(inputs, batch.mask), self.tries(model, inputs, batch, now, 1.0)
         return (batch.weight * (error(tried) - error(best)) ** 2).mean()

@@ -295,7 +295,7 @@ class DiscreteModel(Model):
         return Choice(acted.action, q, acted.entropy if soft else noise[:, 0] * 0)
 
     def draw_noise(self, rng: np.random.Generator, *batch: int) -> Float[np.ndarray, "*batch n"]:
-        return rng.random((*batch, self.architecture.spaces.actions.blank().size), np.float32)
+        return rng.random((*batch, self.architecture.spaces.choices.indices), np.float32)
 
 
 @pytree

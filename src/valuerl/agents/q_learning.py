@@ -72,9 +72,7 @@ class QModel(DiscreteModel):
         """Q(s, a) = Σᵢ Qᵢ(s, aᵢ) + J(s, a). The rarer a combination, the slower its own J moves."""
         actions = self.architecture.spaces.choices
         first, last = int(self.architecture.dueling), flat.shape[1] - actions.width
-        members = actions.features(np.arange(actions.size)).T * np.float32(
-            len(actions.sizes) ** -0.5
-        )
+        members = actions.membership
         q = flat[:, last:] @ members + flat[:, first:last] * (actions.width / actions.size) ** 0.5
         return flat.__array_namespace__().concatenate([flat[:, :1], q], 1) if first else q
 

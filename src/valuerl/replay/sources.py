@@ -79,9 +79,8 @@ def _down(
 ) -> Int[Array, "updates batch"]:
     """The places of these columns' steps, each column in the order of time."""
     time, width = window.real.shape
-    return (columns[:, :, None] + width * np.arange(time)[None, None]).reshape(len(columns), -1)[
-        :, :batch
-    ]
+    places = columns[:, :, None] + width * np.arange(time)[None, None]
+    return places.reshape(len(columns), -1)[:, :batch]
 
 
 StepSource = Replayed | Rollout

@@ -86,6 +86,11 @@ class DiscreteActions(_Actions):
         return np.stack(np.unravel_index(np.arange(self.combinations), self.sizes), -1)
 
     @cached_property
+    def membership(self) -> Float[np.ndarray, "flags actions"]:
+        """Which choices make up each combination, as columns of length 1."""
+        return self.features(np.arange(self.combinations)).T * np.float32(len(self.sizes) ** -0.5)
+
+    @cached_property
     def env_actions(self) -> Int[np.ndarray, "actions ..."]:
         return (self.choices + self.starts).reshape(-1, *self.shape).astype(self.dtype)
 
