@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from valuerl.arrays import Array
 from valuerl.networks.layers import LayerNorm, initial_weights
-from valuerl.networks.products import in_memory, product
+from valuerl.networks.products import gpu_precision, in_memory, layer_product, precision, rounded
 from valuerl.networks.pytree import pytree, static
 from valuerl.runtime import has_accelerator
 from valuerl.spaces.described import Spaces
@@ -37,8 +37,9 @@ class Convolution:
     def __call__(self, x: Images) -> Maps:
         is_known = isinstance(x.size, int)  # An export's size is symbolic.
         is_cheap = is_known and (x.size <= MOST_FOR_PATCHES or len(self.kernel) == self.stride)
-        on_cpu: Any = _convolve_by_patches if is_cheap else _convolve_on_cpu
-        convolve = _convolve_natively if has_accelerator() else on_cpu
+        by_patches = is_cheap or precision.value == "bfloat16"
+        on_cpu: Any = _convolve_by_patches if by_patches else _convolve_on_cpu
+        convolve = _convolve_on_gpu if has_accelerator() else on_cpu
         maps = convolve(x, self.kernel, self.stride) + self.bias[None, None, None]
         if self.norm is None:
             return maps
@@ -66,16 +67,25 @@ def create_stack(
     return tuple(stack), height * width * channels
 
 
-def _convolve_natively(x: Images, kernel: Kernel, stride: int) -> Maps:
+def _convolve_natively(x: Images, kernel: Kernel, stride: int, exactness: Any = None) -> Maps:
     layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), "VALID", dimension_numbers=layout, precision=exactness
+    )
+
+
+def _convolve_on_gpu(x: Images, kernel: Kernel, stride: int) -> Maps:
+    if precision.value == "bfloat16":  # cuDNN sums in float32, and rounds the result too.
+        return _convolve_natively(rounded(x), rounded(kernel), stride).astype(x.dtype)
+    return _convolve_natively(x, kernel, stride, gpu_precision())
 
 
 def _convolve_by_patches(x: Images, kernel: Kernel, stride: int) -> Maps:
     """Each patch of the images is a row of one matrix, which all networks that see them share."""
     patches = _patches(in_memory(x), len(kernel), stride)
     weight = kernel.reshape(-1, kernel.shape[-1])
-    return product(patches.reshape(-1, len(weight)), weight).reshape(*patches.shape[:3], -1)
+    maps = layer_product(patches.reshape(-1, len(weight)), weight)
+    return maps.reshape(*patches.shape[:3], -1)
 
 
 def _patches(x: Images, size: int, stride: int) -> Float[Array, "batch rows columns size line"]:

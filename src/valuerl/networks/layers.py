@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.arrays import Array
-from valuerl.networks.products import product
+from valuerl.networks.products import layer_product, product
 from valuerl.networks.pytree import pytree
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Linear:
         return Linear(weight, bias, spread)
 
     def __call__(self, x: Float[Array, "batch inputs"]) -> Float[Array, "batch outputs"]:
-        return product(x, self.weight) + self.bias
+        return layer_product(x, self.weight) + self.bias
 
 
 @pytree

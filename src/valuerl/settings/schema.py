@@ -229,6 +229,9 @@ class Settings(BaseModel):
     max_grad_norm: Weight = _setting(
         0.0, "Learning", "Clips each network's gradient norm; 0 for none."
     )
+    precision: Literal["float32", "tf32", "bfloat16"] = _setting(
+        "float32", "Learning", "Of the layers' products in learning. On a CPU, tf32 is float32."
+    )
 
     network: Code | None = _setting(
         None, "Network", "Your own encoder, in Equinox or Flax NNX, as my_module:Name."

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from valuerl.agents.algorithm import Algorithm
 from valuerl.agents.learning import Lesson, Losses, Now, State
 from valuerl.arrays import Array
+from valuerl.networks.products import precision
 from valuerl.networks.pytree import trainable
 from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Replay, Ring, Rows
@@ -106,7 +107,8 @@ class Learner:
             has_learned = updates.now.number[0] > 0
             state, replay = self.store(state, replay, rows, updates.horizon, has_learned)
         learn = self._in_blocks if self.takes_lessons else self._one_by_one
-        state, replay, sums = learn(state, replay, updates, jnp.zeros(2 + len(self.figures)))
+        with precision(self.algorithm.settings.precision):
+            state, replay, sums = learn(state, replay, updates, jnp.zeros(2 + len(self.figures)))
         weights = jnp.concatenate(
             [weight.ravel() for weight in jax.tree.leaves(trainable(state.model))]
         )
