@@ -92,8 +92,8 @@ def compiled(_):
         t = lone_trainee(env, settings | {"warmup_steps": 0}, ExitStack())  # It opens nothing.
         one_round(t)
         state, size = t.trainer.state.agent, t.algorithm.settings.batch_size
-        drawn = t.replay.sampler.draw(np.arange(size, dtype=np.uint32), 1.0)
-        batch = jax.jit(t.trainer.learner.batch)(state, t.replay, *drawn)
+        drawn = t.trainer.state.replay.sampler.draw(np.arange(size, dtype=np.uint32), 1.0)
+        batch = jax.jit(t.trainer.learner.batch)(state, t.trainer.state.replay, *drawn)
         now = Now(0, 1e-4, False, 0.0, 0.0, np.zeros(0, "f4"), None)
 
         def update(state, batch, algorithm=t.algorithm, now=now):
@@ -163,12 +163,12 @@ def atari_replay(_):
         one_round(t)
         add, rows = jax.jit(t.ring.add, donate_argnums=0), t.ring.blank_rows(250, t.ring.num_envs)
         for _ in range(t.ring.length // 250 + 1):
-            t.trainer.state = t.trainer.state._replace(replay=add(t.replay, rows))
+            t.trainer.state = t.trainer.state._replace(replay=add(t.trainer.state.replay, rows))
         checkpoints = Checkpoints(Path("checkpoint"))
         filled = psutil.Process().memory_info().rss
-        first = best_of(lambda: checkpoints.save(*t.saved(), t.ring, t.replay), 1, 1)
+        first = best_of(lambda: checkpoints.save(*t.saved(), t.replay), 1, 1)
         one_round(t)
-        later = best_of(lambda: checkpoints.save(*t.saved(), t.ring, t.replay), 1, 1)
+        later = best_of(lambda: checkpoints.save(*t.saved(), t.replay), 1, 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"Replay {t.ring.nbytes / 1e9:.2f} GB. Saving it all {first:.0f} s, then {later:.2f} s")
     print(f"The process peaks at {peak / 1e9:.2f} GB, from {filled / 1e9:.2f} GB before saving")

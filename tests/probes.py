@@ -242,5 +242,19 @@ class Faulty(gym.Wrapper):
         self.closed = True
 
 
+class Pushes(gym.ActionWrapper):
+    """`Faulty` CartPole, with any number of actions for its two."""
+
+    def __init__(self, actions):
+        super().__init__(Faulty())
+        self.action_space = spaces.Discrete(actions)
+
+    def action(self, action):
+        assert action in self.action_space
+        return action % 2
+
+
+for count in (2, 3, 5):
+    gym.register(f"Pushes{count}-v0", lambda count=count: Pushes(count))
 gym.register("Beacon-v0", Beacon)
 gym.register("Faulty-v0", lambda doomed=False: Faulty(doomed))

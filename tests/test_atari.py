@@ -40,8 +40,10 @@ def test_each_sampled_stack_is_the_one_the_actor_saw():
 
         pool.step = recording
         assert sum(len(one_round(t)) for _ in range(7)) >= 2
-    slots, _ = t.replay.sampler.draw(np.arange(64, dtype=np.uint32), 1.0)
-    batch = jax.device_get(jax.jit(transitions, static_argnums=0)(t.ring, t.replay, slots))
+    slots, _ = t.trainer.state.replay.sampler.draw(np.arange(64, dtype=np.uint32), 1.0)
+    batch = jax.device_get(
+        jax.jit(transitions, static_argnums=0)(t.ring, t.trainer.state.replay, slots)
+    )
     pairs = zip(batch.observation[0], batch.next_observation[0], strict=True)
     assert {(a.tobytes(), b.tobytes()) for a, b in pairs} <= seen
     assert not batch.observation[0][:, 0].any((1, 2)).all()

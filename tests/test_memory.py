@@ -108,7 +108,7 @@ def test_histories_equal_a_naive_lists(stack, envs, run, data):
 
 def check_carried_against_stored(env, **chosen):
     with trainee_for(env, round_steps=4, **chosen) as one:
-        rng, ring, replay = np.random.default_rng(0), one.ring, one.replay
+        rng, ring, replay = np.random.default_rng(0), one.ring, one.trainer.state.replay
         model = jax.tree.map(lambda x: x + np.float32(rng.uniform(0, 0.2, x.shape)), one.model)
         collector, carried = one.trainer.collector, []
         for number in range(16):  # Rounds of one step.

@@ -82,7 +82,7 @@ def test_acting_carries_a_state_through_each_episode_and_a_resume(simulator):
     with trainee_for("CartPole-v1", **settings) as one:
         for _ in range(20):
             one_round(one)
-    first, action = (np.reshape(x, (-1, 4))[:40] for x in one.replay.rows[3::-3])
+    first, action = (np.reshape(x, (-1, 4))[:40] for x in one.trainer.state.replay.rows[3::-3])
     assert first.sum() > 8 and (action[3:] == first[:-3]).all()
 
     settings |= {"steps": 120, "warmup_steps": 20, "decay_steps": 120, "log_every": 10**6}

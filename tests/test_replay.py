@@ -133,16 +133,14 @@ def test_the_sum_tree_is_as_deep_as_the_log_of_its_size():
 def test_training_samples_only_real_successions_even_from_a_reused_array():
     replays = []
     for reuse in (False, True):
-        with trainee_for(
-            lambda reuse=reuse: Counter(reuse), algo="dqn", replay_size=128
-        ) as trainer:
+        with trainee_for(lambda reuse=reuse: Counter(reuse), algo="dqn", replay_size=128) as one:
             for _ in range(12):
-                one_round(trainer)
-        replays.append(trainer.replay)
+                one_round(one)
+        replays.append(one.trainer.state.replay)
     jax.tree.map(np.testing.assert_array_equal, *replays)
-    batch = gather(trainer.ring, trainer.replay, draw(trainer.replay.sampler, BITS)[0])
+    batch = gather(one.ring, replays[1], draw(replays[1].sampler, BITS)[0])
     assert np.unique(batch.next_observation[0] - batch.observation[0], axis=0).tolist() == [[0, 1]]
-    assert trainer.clock.steps < 12 * 32
+    assert one.clock.steps < 12 * 32
 
 
 def traced_round(one):
@@ -150,7 +148,7 @@ def traced_round(one):
     noise, rng = one.algorithm.noise_size(one.model), np.random.default_rng(0)
     updates = trainer.learner.plan(s, range(1), 1, noise, ENDLESS, rng)
     rows = one.ring.blank_rows(s.round_length, s.num_envs)
-    return trainer._learn.trace(trainer.state.agent, one.replay, rows, updates)
+    return trainer._learn.trace(trainer.state.agent, one.trainer.state.replay, rows, updates)
 
 
 @pytest.mark.parametrize("prioritized", [False, True])

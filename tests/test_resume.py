@@ -175,8 +175,8 @@ def test_a_longer_run_goes_on_from_its_logs_and_can_drop_its_replay():
 
 def test_an_empty_prioritized_replay_can_be_saved():
     with trainee_for(FAULTY, prioritized=True) as trainer:
-        Checkpoints(Path("saved")).save({}, {"kept": 1}, trainer.ring, trainer.replay)
-        assert Checkpoints(Path("saved")).restore(trainer.ring, trainer.replay, 1)[1]["kept"] == 1
+        Checkpoints(Path("saved")).save({}, {"kept": 1}, trainer.replay)
+        assert Checkpoints(Path("saved")).restore(trainer.replay, 1)[1]["kept"] == 1
 
 
 def test_runs_are_never_overwritten_or_written_twice():

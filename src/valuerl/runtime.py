@@ -1,14 +1,18 @@
 """The process that JAX runs in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from random import SystemRandom
+from typing import TypeVar
 
 import psutil
 
 from valuerl.cgroups import memory_left_in_cgroups
+
+T = TypeVar("T")
+GPU_SHARE = "0.9"  # Of its memory that a process may grow to. JAX's own limit is 0.75.
 
 
 def usable_cores() -> list[int]:
@@ -51,6 +55,17 @@ def on_cpu(wanted: bool = True) -> AbstractContextManager[None]:
     return jax.default_device("cpu") if wanted and allowed else nullcontext()
 
 
+def on_this_device(function: Callable[..., T]) -> Callable[..., T]:
+    """For another thread to call, which an `on_cpu` block would not reach."""
+    accelerated = has_accelerator()
+
+    def call(*arguments: object) -> T:
+        with on_cpu(not accelerated):
+            return function(*arguments)
+
+    return call
+
+
 def start_jax(*, wide: bool = False) -> None:
     """Set JAX up for many small calls, and give it all cores only if the networks are `wide`.
 
@@ -60,7 +75,10 @@ def start_jax(*, wide: bool = False) -> None:
     # and another on any more, so wide networks have two even on one core.
     threads = max(2, len(usable_cores())) if wide else 1
     # A study's workers share one GPU, so none may take it all at once.
-    with default_variables(PJRT_NPROC=str(threads), XLA_PYTHON_CLIENT_PREALLOCATE="false"):
+    variables = {"PJRT_NPROC": str(threads), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
+        variables["XLA_CLIENT_MEM_FRACTION"] = GPU_SHARE
+    with default_variables(**variables):
         _start()
 
 

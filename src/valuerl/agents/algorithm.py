@@ -127,6 +127,11 @@ class Algorithm(BaseModel):
         return False
 
     @property
+    def can_pad(self) -> bool:
+        """Whether further outputs of its critics, which are never `legal`, change nothing."""
+        return False
+
+    @property
     def keeps_centre(self) -> bool:
         """Whether its returns are `traced_targets`, and its loss learns the steps left."""
         return False

@@ -63,7 +63,7 @@ class ImplicitModel(DiscreteModel):
 
     def quantiles(self, inputs: Inputs, tau: Levels) -> Float[Array, "batch actions n"]:
         z = self.estimate(self.critics[0], inputs, tau).centred.transpose(0, 2, 1)
-        return duel(z) if self.architecture.dueling else z
+        return duel(z, self.real_actions) if self.architecture.dueling else z
 
     def mean_below(self, inputs: Inputs, share: float) -> Float[Array, "batch actions"]:
         """Over even levels, not random ones, so that a policy gives one answer to one question."""

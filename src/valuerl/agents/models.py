@@ -177,7 +177,8 @@ class Model:
 
     def trained(self) -> dict[str, Any]:
         """The fields that gradients change."""
-        names = {x.name for x in fields(self)} - {"architecture", "scalers", "units", "recall"}
+        fixed = {"architecture", "scalers", "units", "recall", "real_actions"}
+        names = {x.name for x in fields(self)} - fixed
         return {name: getattr(self, name) for name in names}
 
     def members(self) -> list[Self]:
@@ -244,6 +245,9 @@ class Model:
 class DiscreteModel(Model):
     """Where actions are factored, `actions` stands for [parts, choices], and values add up."""
 
+    # Only while it trains beside runs with other numbers of actions. The rest are padding.
+    real_actions: Bool[Array, " actions"] | None = field(default=None, kw_only=True)
+
     takes: ClassVar = "discrete"
 
     def preferences(self, inputs: Inputs) -> Float[Array, "batch actions"]:
@@ -256,6 +260,8 @@ class DiscreteModel(Model):
         return self.alpha
 
     def legal(self, mask: Mask) -> Bool[Array, "batch actions"] | None:
+        if self.real_actions is not None:
+            return self.real_actions[None]
         return self.architecture.spaces.actions.legal(mask)  # type: ignore[union-attr]
 
     def best_action(self, observation: Observation, mask: Mask) -> Shaped[Array, " batch"]:

@@ -18,7 +18,7 @@ from valuerl.agents.models import (
     Valuation,
 )
 from valuerl.arrays import Array, Mask, Observation
-from valuerl.equations import linear, narrowed
+from valuerl.equations import linear, mask_illegal, narrowed
 from valuerl.networks.heads import Head, ScalarHead, duel
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.network import Network
@@ -66,7 +66,9 @@ class QModel(DiscreteModel):
         if self.architecture.share_parts:
             flat = self._with_shared(flat)
         outputs = flat.reshape(flat.shape[0], -1, self.architecture.head.atoms)
-        return Valuation(duel(outputs) if self.architecture.dueling else outputs, steps_left)
+        if self.architecture.dueling:
+            outputs = duel(outputs, self.real_actions)
+        return Valuation(outputs, steps_left)
 
     def _with_shared(self, flat: Float[Array, "batch outputs"]) -> Float[Array, "batch rows"]:
         """Q(s, a) = Σᵢ Qᵢ(s, aᵢ) + J(s, a). The rarer a combination, the slower its own J moves."""
@@ -100,6 +102,7 @@ class QModel(DiscreteModel):
         each = [self.outputs(critic, inputs) for critic in self.critics]
         first, *others = (self.architecture.head.mean(one.centred) for one in each)
         q = sum(others, first) / len(each) if others else first
+        q = q if self.real_actions is None else mask_illegal(q, self.legal(None))
         return Valuation(narrowed(q, self.architecture.advantage_learning), each[0].steps_left)
 
 
@@ -141,6 +144,11 @@ class QLearning(Algorithm):
 
     def architecture_parts(self) -> dict[str, Any]:
         return {"epsilon": self.epsilon_final}
+
+    @property
+    def can_pad(self) -> bool:
+        """A subclass from elsewhere may count the actions, or read those that are not legal."""
+        return type(self).__module__.startswith("valuerl.")
 
     def exploration_at(self, steps: Steps) -> tuple[Steps, Steps]:
         first, span = float(self.behavior == "epsilon-greedy"), self.exploration_steps

@@ -157,6 +157,10 @@ class Rule(QLearning):
         return self.distribution == "none"
 
     @property
+    def can_pad(self) -> bool:
+        return super().can_pad and not self.noisy  # Its noise goes by the number of outputs.
+
+    @property
     def keeps_centre(self) -> bool:
         return self.settings.trace > 0
 

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from valuerl.envs.base import Source, time_limit
 from valuerl.envs.layers import digests
-from valuerl.envs.native import NativePool, SingleEnv
+from valuerl.envs.native import EpisodePool, NativePool, SingleEnv
 from valuerl.envs.pool import Pool
 from valuerl.envs.registered import registered_source
 from valuerl.envs.wrapping import wrapped
@@ -57,7 +57,7 @@ def _single(options: dict[str, Any]) -> gym.Env:
     probe = AtariVectorEnv(num_envs=1, num_threads=1, **options)
     spaces = probe.single_observation_space, probe.single_action_space
     probe.close()
-    return SingleEnv(partial(start_games, options), *spaces)
+    return SingleEnv(partial(start_games, options), *spaces, reseeds=True)
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ class AtariSource(Source):
 
     def training_pool(self, size: int, spaces: Spaces, workers: int) -> Pool:
         return NativePool(partial(start_games, self.options), size, spaces)
+
+    def episode_pool(self, size: int, spaces: Spaces, workers: int = 0) -> Any:
+        return EpisodePool(self.make, range(size), spaces)
 
 
 class NoopStart(gym.Wrapper, gym.utils.RecordConstructorArgs):

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from valuerl import equations
 from valuerl.arrays import Array
@@ -33,10 +33,14 @@ def td_loss(error: Float[Array, "*batch"], kind: str) -> Float[Array, "*batch"]:
     return error**2 / 2 if kind == "half-squared" else error**2
 
 
-def duel(outputs: Float[Array, "batch rows atoms"]) -> Float[Array, "batch rows-1 atoms"]:
-    """Q = V + A − mean A, where the first row is V."""
+def duel(
+    outputs: Float[Array, "batch rows atoms"], real: Bool[Array, " actions"] | None = None
+) -> Float[Array, "batch rows-1 atoms"]:
+    """Q = V + A − mean A, where the first row is V. The mean is over the `real` actions."""
     value, advantage = outputs[:, :1], outputs[:, 1:]
-    return advantage + (value - advantage.sum(1, keepdims=True) / advantage.shape[1])
+    if real is None:
+        return advantage + (value - advantage.sum(1, keepdims=True) / advantage.shape[1])
+    return advantage + (value - advantage.mean(1, keepdims=True, where=real[None, :, None]))
 
 
 @dataclass(frozen=True)

@@ -82,12 +82,12 @@ class Ring:
     def slots(self, times: Int[Array, " time"]) -> Int[Array, "time envs"]:
         return (times % self.length * self.num_envs)[:, None] + np.arange(self.num_envs)[None]
 
-    def add(self, replay: Replay, new: Rows) -> Replay:
-        """Append rows of shape [time, env]."""
+    def add(self, replay: Replay, new: Rows, place: tuple[int, ...] = ()) -> Replay:
+        """Append rows of shape [time, env]. Where `replay.rows` are many runs', at this place."""
         time = replay.time + len(new.first)
         slots = self.slots(replay.time + jnp.arange(len(new.first)))
         expired = self.slots(time + jnp.arange(self.stack))
-        rows = jax.tree.map(lambda old, x: put(old, slots, x), replay.rows, new)
+        rows = jax.tree.map(lambda old, x: put(old, (*place, slots), x), replay.rows, new)
         return Replay(rows, time, replay.sampler.added(slots, ~new.first, expired))
 
     def later_rows(self, replay: Replay, slot: Int[Array, " batch"]) -> Int[Array, " batch"]:

@@ -11,7 +11,7 @@ from valuerl.arrays import Array
 FANOUT = 16
 
 
-def put(array: Array, distinct: Int[Array, "..."], values: Array) -> Array:
+def put(array: Array, distinct: Int[Array, "..."] | tuple, values: Array) -> Array:
     """If indices might repeat, a GPU writes the rows one by one to stay deterministic."""
     return array.at[distinct].set(values, mode="drop", unique_indices=True)
 

@@ -1,8 +1,10 @@
 """Where a run learns, and whether it fits there."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any
 
 import jax
 
@@ -12,6 +14,7 @@ from valuerl.runtime import free_memory, has_accelerator, on_cpu, start_jax
 from valuerl.storage.folder import Record
 
 LEAST_PRODUCTS_FOR_GPU = 10_000_000  # Multiplications in one pass over a batch.
+USABLE = 0.95  # Of the memory that is free.
 
 
 def wants_gpu(record: Record) -> bool:
@@ -42,12 +45,28 @@ def lacks_its_gpu(record: Record) -> bool:
 
 def free_gpu_memory() -> int:
     """What this process may still take. 0 without a GPU."""
-    stats = jax.devices()[0].memory_stats() if has_accelerator() else None
+    return _free_on(jax.devices()[0]) if has_accelerator() else 0
+
+
+def find_gpus() -> dict[str, int]:
+    """What a process may take of each, by its name in CUDA_VISIBLE_DEVICES."""
+    start_jax(wide=True)  # Left to itself, JAX would take most of each for this process.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else None
+    devices = jax.local_devices() if has_accelerator() else []
+    return {
+        names[x.local_hardware_id] if names else str(x.local_hardware_id): _free_on(x)
+        for x in devices
+    }
+
+
+def _free_on(device: Any) -> int:
+    stats = device.memory_stats()
     return stats["bytes_limit"] - stats["bytes_in_use"] if stats else 0
 
 
 def check_memory(replay_bytes: int, free: int, place: str) -> None:
-    if replay_bytes > 0.95 * free:
+    if replay_bytes > USABLE * free:
         raise UsageError(
             f"The replay needs {replay_bytes / 1e9:,.1f} GB, and {place} has {free / 1e9:,.1f} GB "
             "free. Lower replay_size."

@@ -7,6 +7,7 @@ from functools import partial
 from valuerl.interrupts import Aborted, deferred_interrupts
 from valuerl.runs.assignments import Assignment
 from valuerl.runs.device import on_device
+from valuerl.runs.plan import Plan
 from valuerl.runs.runner import Runner
 from valuerl.runtime import one_lapack_thread
 from valuerl.training import trainee
@@ -14,9 +15,10 @@ from valuerl.training.trainer import Trainer
 
 
 def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None]:
-    """Returns what stopped each run, if anything did. Their settings differ in the seed alone."""
+    """Returns what stopped each run, if anything did. They must fit one `Trainer`."""
     errors: list[BaseException | None] = [None] * len(assignments)
     going: dict[int, Runner] = {}
+    ending: dict[int, Runner] = {}
 
     def attempt(places: list[int], action: Callable[[], object]) -> None:
         """Its error ends these runs, before a further round can change their state."""
@@ -28,7 +30,7 @@ def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None
         except BaseException as error:
             for place in places:
                 errors[place] = error
-                if runner := going.pop(place, None):
+                if runner := going.pop(place, None) or ending.get(place):
                     _salvage(runner, error)
 
     def begin(place: int) -> None:
@@ -38,7 +40,7 @@ def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None
 
     def catch_up(place: int) -> None:
         if not going[place].wants_a_round():
-            del going[place]
+            ending[place] = going.pop(place)
 
     def for_each(action: Callable[[int], object]) -> None:
         for place in list(going):
@@ -47,13 +49,16 @@ def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None
     def for_all(action: Callable[[list[trainee.Trainee]], None]) -> None:
         attempt(list(going), partial(action, [runner.trainee for runner in going.values()]))
 
-    plan = max((one.plan for one in assignments), key=lambda plan: plan.replay_bytes)
+    plans = [one.plan for one in assignments]
+    plan = max(plans, key=lambda plan: (_actions_of(plan), plan.replay_bytes))
+    padded = any(_actions_of(other) < _actions_of(plan) for other in plans)
     with ExitStack() as stack:
         stack.enter_context(on_device(plan.record, plan.replay_bytes, len(assignments)))
         if plan.record.settings.optimizer == "soap":
             stack.enter_context(one_lapack_thread())
         poll = stack.enter_context(deferred_interrupts())
-        trainer = Trainer(plan.learner, plan.source, len(assignments), stack)
+        trainer = Trainer(plan.learner, plan.source, len(assignments), stack, padded)
+        stack.callback(trainer.release)
         for place in range(len(assignments)):
             attempt([place], partial(begin, place))
         while going:
@@ -61,7 +66,13 @@ def run_together(assignments: Sequence[Assignment]) -> list[BaseException | None
             for_all(trainee.collect)
             for_each(lambda place: going[place].count_round())
             for_all(trainee.learn)
+        for place, runner in ending.items():
+            attempt([place], runner.wait)
     return errors
+
+
+def _actions_of(plan: Plan) -> int:
+    return plan.algorithm.spaces.actions.size
 
 
 def _salvage(runner: Runner, error: BaseException) -> None:

@@ -2,6 +2,8 @@
 
 Any error saves the last good state, and only more learning replaces it. The policy's file is
 written just after a checkpoint that holds it, so that a resume never takes a policy back.
+
+With a sideline, evaluations and the ending are played there while the rounds go on.
 """
 
 import math
@@ -16,14 +18,17 @@ import jax
 
 from valuerl.agents.models import Model
 from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
+from valuerl.evaluation.scores import Evaluation
 from valuerl.evaluation.verdict import confirms, judge_run, wins_play_off
 from valuerl.imports import import_extra
+from valuerl.networks.pytree import from_named, to_named
 from valuerl.policy import Policy
 from valuerl.runs import budget, events
 from valuerl.runs.assignments import Assignment
 from valuerl.runs.comparing import comparisons
 from valuerl.runs.events import Evaluated, Event, Listener, Measured, Noted, Stepped
 from valuerl.runs.keeper import Keeper
+from valuerl.runs.sideline import Sideline, Unscored, has_sideline
 from valuerl.seeds import Stream
 from valuerl.storage.checkpoint import Checkpoints
 from valuerl.storage.files import reading, set_aside, write_json, writing
@@ -65,7 +70,10 @@ class Runner:
         make = partial(kind, plan.log) if plan.log else Trainee
         self.trainee: Trainee = make(trainer, place, plan.algorithm, plan.source, stack)
         self._checkpoints, self._keeper = Checkpoints(folder.checkpoint_folder), Keeper(s.keep)
+        self._sideline = Sideline(poll) if has_sideline(assignment, trainer.axis.size) else None
         self._marks, self._evaluator = Bookmarks(), self._new_evaluator()
+        self._unscored: Unscored | None = None
+        self._last_model: Model | None = None  # Once the run has left the axis.
         resuming = self._checkpoints.state_file.exists()
         log_sizes, self._resume_note = self._restore() if resuming else ({}, None)
         if not resuming:
@@ -111,27 +119,36 @@ class Runner:
             self._listeners.append(partial(events.to_tensorboard, board))
         if assignment.callback:
             self._listeners.append(partial(events.to_callback, assignment.callback))
+        if self._unscored and self._evaluator:
+            self._score(self._evaluator, self._unscored)
         if self._plan.start and self._evaluator and self._settings.eval_every:
             self._evaluate(self._evaluator)  # So that no later checkpoint is kept if it is worse.
 
     def wants_a_round(self) -> bool:
-        """Do all that has fallen due. If the run is over, that includes finishing it."""
-        s, marks, evaluator = self._settings, self._marks, self._evaluator
+        """Do all that has fallen due. If the run is over, `wait` for its ending."""
+        s, sideline = self._settings, self._sideline
         if not s.overlap:
             self.trainee.settle()  # Acting would wait for it anyway, and not for this run alone.
+        if sideline and (sideline.is_done or self._is_over()):
+            self._await_score()
         moved = self.steps and self._saved != self._place()
         if moved and time.monotonic() - self._saved_at >= s.checkpoint_seconds:
             self._save()
-        if self._is_due(marks.logged_step, s.log_every):
+        if self._is_due(self._marks.logged_step, s.log_every):
             self._measure()
-        if evaluator and s.eval_every and self._is_due(marks.evaluated_step, s.eval_every):
-            self._evaluate(evaluator)
-        if self._may_grow() and self._still_improves():
-            self._grow()
-        if self._is_over():
-            self._finish()
+        if sideline and self._is_over() and not self._may_grow():
+            self._save(replay=s.keep_replay)
+            self._last_model = self.trainee.model
+            sideline.start(self._evaluate_or_end)
+            return False
+        self._evaluate_or_end()
         self._poll()  # A signal that came while the run finished still stops its caller.
         return not self._is_over()
+
+    def wait(self) -> None:
+        if self._sideline:
+            self._sideline.result()
+            self._poll()
 
     def count_round(self) -> None:
         episodes = self.trainee.count()
@@ -151,6 +168,15 @@ class Runner:
         elif self._place() != self._saved and self._is_worth_saving(error):
             self._save()
 
+    def _evaluate_or_end(self) -> None:
+        s, evaluator = self._settings, self._evaluator
+        if evaluator and s.eval_every and self._is_due(self._marks.evaluated_step, s.eval_every):
+            self._evaluate(evaluator)
+        if self._may_grow() and self._still_improves():
+            self._grow()
+        if self._is_over():
+            self._finish()
+
     def _is_worth_saving(self, error: BaseException) -> bool:
         """An error in the first steps is a false start, which leaves its folder free."""
         stopped = isinstance(error, KeyboardInterrupt)
@@ -160,11 +186,14 @@ class Runner:
     def _new_evaluator(self) -> Evaluator | None:
         s, source, algorithm = self._settings, self._plan.eval_source, self._plan.algorithm
         if not source or not (s.eval_every or s.final_episodes or algorithm.has_members):
+            self._sideline = None
             return None
         slots, workers = (1, 0) if source.instance else (s.eval_episodes, s.env_workers)
         pool = source.episode_pool(min(slots, MOST_SLOTS), algorithm.spaces, workers)
         self._stack.enter_context(closing(pool))
-        return Evaluator(pool, source.protocol, self._poll)
+        if self._sideline:  # It stops before its pool closes.
+            self._stack.enter_context(closing(self._sideline))
+        return Evaluator(pool, source.protocol, getattr(self._sideline, "poll", self._poll))
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -175,9 +204,10 @@ class Runner:
         self._marks.notes.append(note)
         self._emit(Noted(note))
 
-    def _place(self) -> tuple[int, int, int]:
+    def _place(self) -> tuple[int, ...]:
         """How far the run has come. Two checkpoints of one place are the same."""
-        return self.trainee.clock.rounds, self._marks.logged_step, self._marks.evaluated_step
+        marks, is_scoring = self._marks, self._unscored is not None
+        return self.trainee.clock.rounds, marks.logged_step, marks.evaluated_step, is_scoring
 
     def _is_over(self) -> bool:
         return self.steps >= self._settings.steps or self._marks.stopped_early
@@ -223,17 +253,38 @@ class Runner:
         self._emit(Measured(*moment, clock.updates, totals.episodes, means))
 
     def _evaluate(self, evaluator: Evaluator) -> None:
-        s, marks = self._settings, self._marks
-        # Every evaluation plays the same episodes, so that luck doesn't pick the best checkpoint.
-        member, policy = evaluator.best_member(self._current(), s.eval_episodes, s.seed)
-        result = evaluator.evaluate(policy, s.eval_episodes, s.seed, Stream.EVALUATION)
+        self._await_score()
+        model = self._last_model or self.trainee.model
+        self._score(evaluator, Unscored(model, *self._moment(self._settings.eval_every)))
+
+    def _score(self, evaluator: Evaluator, due: Unscored) -> None:
+        if self._sideline and not self._is_over():
+            self._unscored, self._marks.evaluated_step = due, due.step
+            self._sideline.start(self._play, evaluator, due.model)
+            return
+        s, (member, policy, result) = self._settings, self._play(evaluator, due.model)
         if s.stop_score is not None and result.mean_return >= s.stop_score:
             episodes = max(s.eval_episodes, s.final_episodes)
-            marks.stopped_early = confirms(evaluator, policy, s.stop_score, episodes, s.seed)
-        marks.evaluated_step = self.steps
-        if marks.stopped_early or self._keeper.prefers(result.returns):
-            self._keeper.keep(policy.model, self.steps, member, result.returns)
-        self._emit(Evaluated(*self._moment(s.eval_every), member, result))
+            self._marks.stopped_early = confirms(evaluator, policy, s.stop_score, episodes, s.seed)
+        due = due if self._unscored else due._replace(seconds=self._seconds())
+        self._record(due, member, policy, result)
+
+    def _await_score(self) -> None:
+        if self._sideline and self._unscored:
+            self._record(self._unscored, *self._sideline.result())
+
+    def _play(self, evaluator: Evaluator, model: Model) -> tuple[int, Policy, Evaluation]:
+        """Every evaluation plays the same episodes, so that luck picks no checkpoint."""
+        s = self._settings
+        member, policy = evaluator.best_member(self._policy_of(model), s.eval_episodes, s.seed)
+        result = evaluator.evaluate(policy, s.eval_episodes, s.seed, Stream.EVALUATION)
+        return member, policy, result
+
+    def _record(self, due: Unscored, member: int, policy: Policy, result: Evaluation) -> None:
+        self._unscored, self._marks.evaluated_step = None, due.step
+        if self._marks.stopped_early or self._keeper.prefers(result.returns):
+            self._keeper.keep(policy.model, due.step, member, result.returns)
+        self._emit(Evaluated(due.step, due.scheduled_step, due.seconds, member, result))
 
     def _save_a_new_policy(self, event: Event) -> None:
         if isinstance(event, Evaluated) and self._keeper.facts.policy_step == event.step:
@@ -298,26 +349,32 @@ class Runner:
         return Policy(model, self._plan.conditions)
 
     def _current(self) -> Policy:
-        return self._policy_of(self.trainee.model)
+        return self._policy_of(self._last_model or self.trainee.model)
 
     def _policy(self) -> Policy:
-        return self._policy_of(self._keeper.model or self.trainee.model)
+        return self._policy_of(self._keeper.model) if self._keeper.model else self._current()
 
     def _save(self, replay: bool = True) -> None:
-        trainee = self.trainee
-        (arrays, facts), (kept, kept_facts) = trainee.saved(), self._keeper.saved()
+        trainee, due, (kept, kept_facts) = self.trainee, self._unscored, self._keeper.saved()
         history = asdict(replace(self._marks, seconds=self._seconds())) | kept_facts
-        facts |= {"history": history, "log_sizes": self._logs.sizes()}
-        rows = trainee.replay if replay and not self._settings.offline else None
-        self._checkpoints.save(arrays | kept, facts, trainee.ring, rows)
+        facts = {"history": history, "log_sizes": self._logs.sizes(), "unscored": due and due[1:]}
+        if self._last_model:  # Training's part is saved, and its place on the axis is gone.
+            self._checkpoints.amend(kept, **facts)
+        else:
+            arrays, trained = trainee.saved()
+            arrays |= kept | to_named(due and due.model, "unscored.")
+            rows = trainee.replay if replay and not self._settings.offline else None
+            self._checkpoints.save(arrays, trained | facts, rows)
         self._policy().save(self._folder.policy_file)
         self._saved, self._saved_at = self._place(), time.monotonic()
 
     def _restore(self) -> tuple[dict[str, int], str | None]:
         trainee, piece = self.trainee, self._settings.round_length
-        arrays, facts, replay = self._checkpoints.restore(trainee.ring, trainee.replay, piece)
+        arrays, facts, has_replay = self._checkpoints.restore(trainee.replay, piece)
         with reading(self._checkpoints.state_file):
             self._marks = Bookmarks(**{x.name: facts["history"][x.name] for x in fields(Bookmarks)})
-            trainee.restore(arrays, facts, replay)
+            trainee.restore(arrays, facts)
             self._keeper.restore(arrays, facts["history"], trainee.model)
-        return facts["log_sizes"], trainee.continue_episodes(arrays, has_replay=replay is not None)
+            if moment := facts.get("unscored"):
+                self._unscored = Unscored(from_named(trainee.model, arrays, "unscored."), *moment)
+        return facts["log_sizes"], trainee.continue_episodes(arrays, has_replay)

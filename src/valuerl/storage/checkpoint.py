@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from valuerl.networks.pytree import from_named, to_named
-from valuerl.replay.ring import Replay, Ring, Rows
+from valuerl.replay.ring import Rows
 from valuerl.replay.samplers import Prioritized
-from valuerl.runtime import has_accelerator
 from valuerl.storage.files import clear_drafts, read_arrays, reading, write_arrays, writing
 from valuerl.storage.folder import STATE
+from valuerl.training.run_replay import RunReplay
 
 SEGMENT_BYTES = 16 * 2**20  # Saving and restoring hold about one segment beside the replay.
 SEGMENT_FILES = f"replay-{'[0-9]' * 10}-{'[0-9]' * 10}.safetensors"
@@ -27,32 +27,30 @@ class Checkpoints:
         self.state_file = folder / STATE
         self._segments: list[list[int]] = []  # The first time of each, and one past its last.
 
-    def save(
-        self, arrays: Arrays, facts: dict[str, Any], ring: Ring, replay: Replay | None
-    ) -> None:
+    def save(self, arrays: Arrays, facts: dict[str, Any], replay: RunReplay | None) -> None:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        segments = self._save_rows(ring, replay) if replay else []
-        priorities = _priorities(ring, replay) if replay else {}
+        segments = self._save_rows(replay) if replay else []
+        priorities = _priorities(replay) if replay else {}
         self._commit(arrays | priorities, facts | {"segments": segments})
 
-    def restore(
-        self, ring: Ring, empty: Replay, piece: int
-    ) -> tuple[Arrays, dict[str, Any], Replay | None]:
-        """What `save` was given. Rows go into the empty replay, `piece` times in each call."""
+    def restore(self, empty: RunReplay, piece: int) -> tuple[Arrays, dict[str, Any], bool]:
+        """What `save` was given, and whether that filled the replay, `piece` times in each call."""
         arrays, facts = read_arrays(self.state_file)
         with reading(self.state_file):
             self._segments = facts["segments"]
-        return arrays, facts, self._filled(ring, empty, piece, arrays) if self._segments else None
+        if self._segments:
+            self._fill(empty, piece, arrays)
+        return arrays, facts, bool(self._segments)
 
     def steps(self) -> int:
         with reading(self.state_file):
             return read_arrays(self.state_file)[1]["clock"]["steps"]
 
-    def amend(self, **changes: Any) -> None:
-        """Change some of the stored facts, and nothing else."""
+    def amend(self, more: Arrays | None = None, **changes: Any) -> None:
+        """Change some of the stored arrays and facts, and nothing else."""
         arrays, facts = read_arrays(self.state_file)
-        self._commit(arrays, facts | changes)
+        self._commit(arrays | (more or {}), facts | changes)
 
     def drop_replay(self) -> None:
         self.amend(segments=[])
@@ -69,24 +67,21 @@ class Checkpoints:
     def _segment_file(self, start: int, stop: int) -> Path:
         return self._folder / f"replay-{start:010d}-{stop:010d}.safetensors"
 
-    def _save_rows(self, ring: Ring, replay: Replay) -> list[list[int]]:
-        held = _held_times(ring, replay)
+    def _save_rows(self, replay: RunReplay) -> list[list[int]]:
+        held, ring = replay.held_times, replay.ring
         segments = [segment for segment in self._segments if segment[1] > held.start]
         size = max(1, SEGMENT_BYTES * ring.length // ring.nbytes)
         for start in range(segments[-1][1] if segments else held.start, held.stop, size):
             stop = min(start + size, held.stop)
-            slots = ring.slots(np.arange(start, stop))
-            rows = jax.tree.map(lambda x, slots=slots: _on_host(x)[slots], replay.rows)
+            rows = replay.rows(range(start, stop), size)
             write_arrays(self._segment_file(start, stop), to_named(rows), {})
             segments.append([start, stop])
         return segments
 
-    def _filled(self, ring: Ring, replay: Replay, piece: int, arrays: Arrays) -> Replay:
+    def _fill(self, replay: RunReplay, piece: int, arrays: Arrays) -> None:
         """Add the rows again, so that the files don't depend on the ring's size or layout."""
-        end = self._segments[-1][1]
-        time = max(self._segments[0][0], end - ring.length)
-        replay = replay._replace(time=np.int32(time))
-        add = jax.jit(ring.add, donate_argnums=0)
+        ring, end = replay.ring, self._segments[-1][1]
+        replay.begin_at(time := max(self._segments[0][0], end - ring.length))
         # Two sizes of piece serve every segment, so that `add` compiles twice at most.
         piece = min(piece, ring.length - ring.stack)
         for start, stop in self._segments:
@@ -95,35 +90,16 @@ class Checkpoints:
                 rows: Rows = from_named(ring.blank_rows(1), read_arrays(path)[0])
             while time < stop:
                 span = slice(time - start, time - start + (piece if time + piece <= stop else 1))
-                replay = add(replay, jax.tree.map(lambda x, s=span: x[s], rows))
+                replay.add(jax.tree.map(lambda x, s=span: x[s], rows))
                 time = start + span.stop
-        if "priorities" not in arrays:
-            return replay
-        slots = ring.slots(np.arange(end - len(arrays["priorities"]), end))
-        return jax.jit(_with_priorities, donate_argnums=0)(
-            replay, slots, arrays["priorities"], arrays["highest_priority"]
-        )
+        if "priorities" in arrays:
+            slots = ring.slots(np.arange(end - len(arrays["priorities"]), end))
+            replay.prioritize(slots, arrays["priorities"], arrays["highest_priority"])
 
 
-def _on_host(array: Any) -> Any:
-    """On a CPU a view, with no copy. On a GPU the array itself, which is indexed there."""
-    return array if has_accelerator() else np.from_dlpack(array)
-
-
-def _held_times(ring: Ring, replay: Replay) -> range:
-    time = int(replay.time)
-    return range(max(0, time - ring.length), time)
-
-
-def _priorities(ring: Ring, replay: Replay) -> Arrays:
-    sampler = replay.sampler
-    if not isinstance(sampler, Prioritized):
+def _priorities(replay: RunReplay) -> Arrays:
+    if replay.ring.sampler is not Prioritized:
         return {}
-    slots = ring.slots(np.array(_held_times(ring, replay), int))
+    sampler, slots = replay.sampler, replay.ring.slots(np.array(replay.held_times, int))
     priorities = np.array(sampler.levels[0]).ravel()[slots]
     return {"priorities": priorities, "highest_priority": np.array(sampler.highest)}
-
-
-def _with_priorities(replay: Replay, slots: Any, priorities: Any, highest: Any) -> Replay:
-    sampler: Any = replay.sampler.reprioritized(slots.ravel(), priorities.ravel())
-    return replay._replace(sampler=sampler._replace(highest=highest))

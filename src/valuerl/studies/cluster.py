@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ import cloudpickle
 from valuerl.errors import RunError, UsageError
 from valuerl.imports import import_extra
 from valuerl.interrupts import Aborted, Interrupted
+from valuerl.runs.device import find_gpus
 from valuerl.storage.files import read_json, write_json
 from valuerl.studies.jobs import Job
 from valuerl.studies.local import ONE_THREAD, Outcome
 from valuerl.studies.parcels import Files, Packer, Parcel, unpack
+from valuerl.studies.sharing import Group, Machine, divided, overfilled
 from valuerl.studies.work import ProgressFile
 
 RETRIES = 3
@@ -39,26 +42,58 @@ def run_on_ray(
 ) -> Generator[Outcome, None, None]:
     """Like `run_locally`. A run whose worker or node is lost goes on from its last checkpoint."""
     with _connected(address) as ray, _depot_for(ray, runs) as depot:
-        waiting, taken, losses = deque[Job](), 0, Counter[str]()
-        running: dict[str, Job] = {}
+        waiting, taken, losses = deque[Group](), 0, Counter[str]()
+        running: list[Group] = []
+        ended: dict[str, Parcel] = {}
+        node = smallest_gpu_node(ray) if any(job.cohort for job in jobs) else Machine(0, {})
         while taken < len(jobs) or waiting or running:
-            waiting += jobs[taken:]
+            waiting += node.groups(jobs[taken:])
             taken, held = len(jobs), ray.get(depot.held.remote())
-            news = dict.fromkeys(running.keys() - held, _FORGOTTEN)
+            gone = {job.name for group in running for job in group} - held - ended.keys()
+            ended |= dict.fromkeys(gone, _FORGOTTEN)
             while waiting and len(running) < (workers or len(jobs)):
-                job = waiting.popleft()
-                running[job.name] = job
-                if job.name not in held:
-                    _start(ray, depot, job, runs)
+                running.append(group := waiting.popleft())
+                for job in group:
+                    ended.pop(job.name, None)
+                if new := [job for job in group if job.name not in held]:
+                    _start(ray, depot, new, runs, node)
             time.sleep(POLL_SECONDS)
-            news |= _fetch(ray, depot, runs)
-            tick(list(running.values()))
-            for name in [name for name in running if name in news and news[name].ended]:
-                losses[name] += news[name].lost
-                if news[name].lost and losses[name] <= RETRIES:
-                    waiting.appendleft(running.pop(name))
-                else:
-                    yield running.pop(name), news[name].failure
+            ended |= {name: x for name, x in _fetch(ray, depot, runs).items() if x.ended}
+            tick([job for group in running for job in group])
+            for group in [x for x in running if all(job.name in ended for job in x)]:
+                running.remove(group)
+                parcels = [ended.pop(job.name) for job in group]
+                again = _to_try_again(group, parcels, losses)
+                waiting.extendleft(again)
+                pairs = zip(group, parcels, strict=True)
+                yield from ((job, x.failure) for job, x in pairs if job not in chain(*again))
+
+
+def _to_try_again(group: Group, parcels: list[Parcel], losses: Counter[str]) -> list[Group]:
+    """A group that is lost again goes on in halves, until the run that crashes is alone."""
+    lost = [job for job, parcel in zip(group, parcels, strict=True) if parcel.lost]
+    losses.update(job.name for job in lost)
+    most = max((losses[job.name] for job in lost), default=0)
+    if len(group) == 1:
+        return [group] if 0 < most <= RETRIES else []
+    too_many = overfilled(group, [parcel.failure for parcel in parcels])
+    return divided(lost, 1 if most == 1 else 2) + divided(too_many, 2)
+
+
+def smallest_gpu_node(ray: Any) -> Machine:
+    """Ray picks each task's GPU, so a group must fit them all. It doesn't know their memory."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+    # It asks for no GPU and sees them all, so that it doesn't wait for a run that has one.
+    seeing = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+    probe = ray.remote(num_cpus=0, max_calls=1, runtime_env=seeing)(find_gpus)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    found = ray.get([probe.options(scheduling_strategy=place).remote() for place in places])
+    least = min((memory for gpus in found for memory in gpus.values()), default=0)
+    count = int(sum(node["Resources"]["GPU"] for node in nodes)) if least else 0
+    memory = min((node["Resources"].get("memory", 0) for node in nodes), default=0)
+    return Machine(int(memory), dict.fromkeys(map(str, range(count)), least))
 
 
 @contextmanager
@@ -115,11 +150,11 @@ def _let_runs_save(ray: Any, depot: Any, runs: Path) -> None:
         _fetch(ray, depot, runs)
 
 
-def _start(ray: Any, depot: Any, job: Job, runs: Path) -> None:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    needs = _needs(job, nodes) | {"runtime_env": {"env_vars": VARIABLES}}
-    begun = Packer(runs / job.name).changes()
-    ray.get(depot.start.remote(job.name, needs, cloudpickle.dumps(job), begun, _user_code(job)))
+def _start(ray: Any, depot: Any, group: Group, runs: Path, node: Machine) -> None:
+    nodes = [x["Resources"] for x in ray.nodes() if x["Alive"]]
+    needs = _needs(group, nodes, node) | {"runtime_env": {"env_vars": VARIABLES}}
+    begun = {job.name: Packer(runs / job.name).changes() for job in group}
+    ray.get(depot.start.remote(needs, cloudpickle.dumps(group), begun, _user_code(group[0])))
 
 
 def _fetch(ray: Any, depot: Any, runs: Path) -> dict[str, Parcel]:
@@ -135,11 +170,16 @@ def _fetch(ray: Any, depot: Any, runs: Path) -> dict[str, Parcel]:
     return parcels
 
 
-def _needs(job: Job, nodes: list[dict[str, float]]) -> dict[str, Any]:
-    """Never more memory than the largest node has: such a task would wait for ever."""
-    gpus = job.wants_gpu and any(node.get("GPU") for node in nodes)
-    most = max((node.get("memory", 0) for node in nodes if node.get("CPU")), default=job.memory)
-    return {"num_cpus": 1, "num_gpus": int(gpus), "memory": int(min(job.memory, most))}
+def _needs(group: Group, nodes: list[dict[str, float]], machine: Machine) -> dict[str, Any]:
+    """Never more than a node has: such a task would wait for ever."""
+    with_gpus = [node for node in nodes if node.get("GPU")]
+    on_gpu = bool(with_gpus) and (len(group) > 1 or group[0].wants_gpu)
+    memory = machine.host_bytes(group)
+    # A GPU waits for the simulators, so it gets its share of its node's cores.
+    cores = min(node.get("CPU", 0) // node["GPU"] for node in with_gpus) if on_gpu else 1
+    fitting = with_gpus if on_gpu else [node for node in nodes if node.get("CPU")]
+    most = max((node.get("memory", 0) for node in fitting), default=memory)
+    return {"num_cpus": max(1, cores), "num_gpus": int(on_gpu), "memory": int(min(memory, most))}
 
 
 def _user_code(job: Job) -> Files:

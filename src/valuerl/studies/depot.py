@@ -7,13 +7,13 @@ import signal
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import ray
 
+from valuerl.interrupts import supervised
 from valuerl.runs.progress import Display
 from valuerl.storage.folder import RunFolder
 from valuerl.studies.parcels import Files, Packer, Parcel, stamp, unpack
@@ -23,7 +23,7 @@ SECONDS_BETWEEN_PARCELS = 1.0
 
 class Depot:
     def __init__(self) -> None:
-        # A process for each run: its modules and its memory go with it.
+        # A process for each group of runs: its modules and its memory go with it.
         self._task = ray.remote(max_retries=0, max_calls=1)(_work)
         self._running: dict[str, Any] = {}
         self._parcels: dict[str, Parcel] = {}
@@ -32,11 +32,13 @@ class Depot:
         self._stopping: set[str] = set()
 
     def start(
-        self, name: str, needs: dict[str, Any], job: bytes, begun: Files, code: Files
+        self, needs: dict[str, Any], jobs: bytes, begun: dict[str, Files], code: Files
     ) -> None:
-        if name not in self.held():
+        """`begun` has each run's files, by its name."""
+        if self.held().isdisjoint(begun):
             depot = ray.get_runtime_context().current_actor
-            self._running[name] = self._task.options(**needs).remote(depot, name, job, begun, code)
+            task = self._task.options(**needs).remote(depot, jobs, begun, code)
+            self._running |= dict.fromkeys(begun, task)
 
     def held(self) -> set[str]:
         return {*self._running, *self._parcels, *self._handed}
@@ -51,9 +53,9 @@ class Depot:
 
     def collect(self) -> dict[str, Parcel]:
         """All that came since the last `confirm`."""
-        names = {reference: name for name, reference in self._running.items()}
-        for reference in ray.wait([*names], num_returns=len(names), timeout=0)[0] if names else ():
-            self._end(names[reference])
+        tasks = [*{*self._running.values()}]
+        for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[0] if tasks else ():
+            self._end(task)
         for name in [*self._parcels]:
             _add(self._handed, name, self._parcels.pop(name))
         return self._handed
@@ -64,17 +66,21 @@ class Depot:
     def stop(self) -> None:
         """Runs that are training save first."""
         self._stopping |= self._running.keys()
-        for name in self._running.keys() - self._training:
-            ray.cancel(self._running[name], force=True)
+        for task in {*self._running.values()} - {self._running[name] for name in self._training}:
+            ray.cancel(task, force=True)
 
-    def _end(self, name: str) -> None:
+    def _end(self, task: Any) -> None:
+        names = [name for name, own in self._running.items() if own == task]
         try:
-            parcel = ray.get(self._running.pop(name))
+            parcels = ray.get(task)
         except ray.exceptions.RayError as error:
-            parcel = Parcel(ended=True, failure=f"Ray could not run it: {error}", lost=True)
-        _add(self._parcels, name, parcel)
-        self._training.discard(name)
-        self._stopping.discard(name)
+            lost = Parcel(ended=True, failure=f"Ray could not run it: {error}", lost=True)
+            parcels = dict.fromkeys(names, lost)
+        for name in names:
+            del self._running[name]
+            _add(self._parcels, name, parcels[name])
+            self._training.discard(name)
+            self._stopping.discard(name)
 
 
 def _add(parcels: dict[str, Parcel], name: str, parcel: Parcel) -> None:
@@ -103,17 +109,26 @@ class _Courier(Display):
             signal.raise_signal(signal.SIGTERM)  # The run then saves, where it safely can.
 
 
-def _work(depot: Any, name: str, job: bytes, begun: Files, code: Files) -> Parcel:
+def _work(depot: Any, jobs: bytes, begun: dict[str, Files], code: Files) -> dict[str, Parcel]:
     from valuerl.studies.work import work_together  # The depot itself is spared JAX.
 
-    with tempfile.TemporaryDirectory() as scratch:
+    # Each run's courier may raise the signal to stop, and a second one must not abort the saving.
+    with tempfile.TemporaryDirectory() as scratch, supervised():
         unpack(code, Path(scratch, "code"))
         sys.path.insert(0, str(Path(scratch, "code")))
-        unpack(begun, Path(scratch, name))
-        (packer := Packer(Path(scratch, name))).changes()
-        courier = partial(_Courier, depot, packer)
+        packers = {name: Packer(Path(scratch, name)) for name in begun}
+        for name, files in begun.items():
+            unpack(files, Path(scratch, name))
+            packers[name].changes()
+
+        def courier(folder: Path) -> _Courier:
+            return _Courier(depot, packers[folder.name], folder)
+
         try:
-            (failure,) = work_together([cloudpickle.loads(job)], Path(scratch), courier)
+            failures, lost = work_together(cloudpickle.loads(jobs), Path(scratch), courier), False
         except KeyboardInterrupt:
-            return Parcel(packer.changes(), ended=True, failure="It was stopped.", lost=True)
-        return Parcel(packer.changes(), ended=True, failure=failure)
+            failures, lost = ["It was stopped."] * len(begun), True
+        return {
+            name: Parcel(packers[name].changes(), ended=True, failure=failure, lost=lost)
+            for name, failure in zip(begun, failures, strict=True)
+        }

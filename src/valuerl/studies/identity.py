@@ -27,6 +27,7 @@ NOT_IN_IDENTITY = {
     "data",  # These two count by their content, wherever they lie.
     "init",
 }
+ENVIRONMENT = "the environment"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def identify(env: str, s: Resolved, given: Mapping[str, Any], log: str | None = 
     modules = {name: source_digest(file) for name, file in sources.files.items()}
     parts = {
         "the settings": [code, {k: x for k, x in s.in_use().items() if k not in NOT_IN_IDENTITY}],
-        "the environment": environment,
+        ENVIRONMENT: environment,
         **({"the log": log} if log else {}),
         **({"the first weights": _weights_digest(Path(s.init))} if s.init else {}),
         "your code": modules,

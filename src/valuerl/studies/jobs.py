@@ -20,8 +20,9 @@ from valuerl.runs.rehearsal import rehearse
 from valuerl.settings.recipes import override, scaled
 from valuerl.storage.folder import Record, slug
 from valuerl.studies.file import Cell, Study
-from valuerl.studies.identity import digest, identify
+from valuerl.studies.identity import ENVIRONMENT, digest, identify
 from valuerl.studies.tables import Robustness
+from valuerl.training.padding import can_pad
 
 PROCESS_BYTES = 1_000_000_000  # A worker, without its replay.
 Ended = Mapping[str, str | None]  # The names of jobs, each with why it failed, if it did.
@@ -36,6 +37,7 @@ class Job:
     steps: int
     replay_bytes: int
     wants_gpu: bool
+    cohort: str | None  # The same for jobs that could train together on a GPU.
     disturbances: list[tuple[Disturbance, dict[str, Any]]]  # Each with the options of `evaluate`.
     modules: dict[str, str]  # The user's own, each with the digest that went into the name.
     spec: EnvSpec | None  # An id may have been registered by the driver's script alone.
@@ -58,14 +60,6 @@ class Job:
     @property
     def memory(self) -> int:
         return self.replay_bytes + PROCESS_BYTES
-
-    @property
-    def cohort(self) -> str | None:
-        """The same for seeds that could share an axis of runs."""
-        s = self.record.settings
-        is_plain = not (s.data or s.init or self.is_baseline)
-        can_share = is_plain and s.simulator == "gymnax" and s.device != "cpu"
-        return digest(self.made_from) if can_share else None
 
     @property
     def is_baseline(self) -> bool:
@@ -124,11 +118,24 @@ def plan_cell(cell: Cell, robustness: Robustness, steps: Any) -> tuple[Job, dict
         steps=plan.record.settings.steps,
         replay_bytes=plan.replay_bytes,
         wants_gpu="policy" not in settings and wants_gpu(plan.record),
+        cohort=None if "policy" in settings else _cohort(plan, identity.parts),
         disturbances=disturbances,
         modules=identity.modules,
         spec=gym.registry.get(cell.env),
     )
     return job, ignored
+
+
+def _cohort(plan: Plan, made_from: dict[str, str]) -> str | None:
+    """A small network with a simulator outside JAX is better off with a core of its own."""
+    s, spaces = plan.record.settings, plan.algorithm.spaces
+    is_compiled = s.simulator == "gymnax"
+    if s.data or s.init or not (wants_gpu(plan.record) or (is_compiled and s.device != "cpu")):
+        return None
+    if is_compiled or s.network:  # The environment, or its space, is part of the program.
+        return digest(made_from)
+    actions = None if can_pad(plan.algorithm) else spaces.actions
+    return digest(made_from | {ENVIRONMENT: repr((spaces.leaves, actions))})
 
 
 def _plan(cell: Cell, steps: Any) -> tuple[Plan, dict[str, Any], dict[str, str]]:

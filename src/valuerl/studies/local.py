@@ -1,4 +1,4 @@
-"""Jobs on this machine: one pinned worker a core, as far as the memory allows."""
+"""Jobs on this machine: one pinned worker a core, and one a GPU, as far as memory allows."""
 
 import os
 import signal
@@ -13,10 +13,10 @@ from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from valuerl.envs.processes import end_after, kill_family
 from valuerl.interrupts import Aborted, supervised
-from valuerl.runs.device import check_memory, free_gpu_memory
-from valuerl.runtime import free_memory, start_jax, usable_cores
+from valuerl.runs.device import check_memory, find_gpus
+from valuerl.runtime import free_memory, usable_cores
 from valuerl.studies.jobs import Job
-from valuerl.studies.sharing import Group, Machine
+from valuerl.studies.sharing import Group, Machine, Placed, divided, overfilled
 from valuerl.studies.work import work_together
 
 Outcome = tuple[Job, str | None]
@@ -31,10 +31,16 @@ class Worker:
         self.core = core
         self._executor: ProcessPoolExecutor | None = None
         self._pids: Collection[int] = ()
+        self._variables: dict[str, str] = {}
 
-    def submit(self, jobs: Group, runs: Path, cores: list[int]) -> Future[list[str | None]]:
+    def submit(
+        self, jobs: Group, runs: Path, cores: list[int], variables: dict[str, str]
+    ) -> Future[list[str | None]]:
+        if variables != self._variables:  # JAX reads them once.
+            self.close()
+        self._variables = variables
         self._executor = self._executor or ProcessPoolExecutor(
-            1, initializer=_settle_in, initargs=(os.getpid(),), env=ONE_THREAD
+            1, initializer=_settle_in, initargs=(os.getpid(),), env=ONE_THREAD | variables
         )
         self._pids = self._executor._processes  # loky keeps it up to date, until a shutdown ends.
         return self._executor.submit(_work_on, cores, jobs, runs)
@@ -77,40 +83,44 @@ def run_locally(
     """
     # loky renews a worker whose memory has grown, as compiled programs make it do. That is welcome.
     warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", module="loky")
-    cores, machine = usable_cores(), Machine(free_memory(), _gpu_memory_for(jobs), workers or 1)
+    cores, machine = usable_cores(), this_machine(jobs, workers)
     waiting: list[Group] = []
-    taken = 0
-    everyone = [Worker(cores[i % len(cores)]) for i in range(workers or len(cores))]
+    taken, count = 0, workers or max(len(cores), len(machine.gpus))
+    everyone = [Worker(cores[i % len(cores)]) for i in range(count)]
     idle = everyone[::-1]
-    running: dict[Future[list[str | None]], tuple[Worker, Group]] = {}
+    running: dict[Future[list[str | None]], tuple[Worker, Placed]] = {}
 
-    def busy() -> list[Group]:
-        return [group for _, group in running.values()]
-
-    def can_start(group: Group) -> bool:
-        return not running or machine.holds([*busy(), group])
+    def next_to_start() -> Placed | None:
+        busy = [placed for _, placed in running.values()]
+        return next(filter(None, (machine.place(group, busy) for group in waiting)), None)
 
     try:
         while taken < len(jobs) or waiting or running:
             if new := jobs[taken:]:
-                check_memory(max(job.memory for job in new), machine.memory, "this machine")
+                most = max(machine.host_bytes([job]) for job in new)
+                check_memory(most, machine.memory, "this machine")
                 waiting, taken = waiting + machine.groups(new), len(jobs)
-            while idle and (group := next(filter(can_start, waiting), None)):
-                worker = idle.pop()
+            while idle and (placed := next_to_start()):
+                worker, (group, gpu) = idle.pop(), placed
                 waiting.remove(group)
                 # A GPU waits for the simulator, which then needs every core.
-                allowed = cores if machine.uses_gpu(group) else [worker.core]
-                running[worker.submit(group, runs, allowed)] = worker, group
+                allowed = [worker.core] if gpu is None else cores
+                future = worker.submit(group, runs, allowed, _variables(machine, gpu))
+                running[future] = worker, placed
             done, _ = wait(running, 0.25, FIRST_COMPLETED)
-            tick([job for group in busy() for job in group])
+            tick([job for _, placed in running.values() for job in placed.group])
             for future in done:
-                worker, group = running.pop(future)
+                worker, (group, gpu) = running.pop(future)
                 idle.append(worker)
-                if isinstance(future.exception(), BrokenProcessPool | KeyboardInterrupt):
+                died = isinstance(future.exception(), BrokenProcessPool | KeyboardInterrupt)
+                if died or gpu is not None:  # JAX never gives a GPU's memory back.
                     worker.close()
-                    yield from ((job, DIED) for job in group)
-                else:
-                    yield from zip(group, future.result(), strict=True)
+                failures = [DIED] * len(group) if died else future.result()
+                # Each half goes on from its checkpoints, until the run that crashes is alone.
+                crashed = isinstance(future.exception(), BrokenProcessPool) and len(group) > 1
+                again = group if crashed else overfilled(group, failures)
+                waiting[:0] = divided(again, 2)
+                yield from (x for x in zip(group, failures, strict=True) if x[0] not in again)
     except Aborted:
         _kill(everyone)
         raise
@@ -134,8 +144,13 @@ def _kill(workers: list[Worker]) -> None:
         worker.kill()
 
 
-def _gpu_memory_for(jobs: list[Job]) -> int:
-    if not any(job.wants_gpu or job.cohort for job in jobs):
-        return 0
-    start_jax(wide=True)  # Left to itself, JAX would take most of the GPU for this process.
-    return free_gpu_memory()
+def this_machine(jobs: list[Job], workers: int | None) -> Machine:
+    gpus = find_gpus() if any(job.wants_gpu or job.cohort for job in jobs) else {}
+    return Machine(free_memory(), gpus, -(-(workers or 1) // max(1, len(gpus))))
+
+
+def _variables(machine: Machine, gpu: str | None) -> dict[str, str]:
+    """JAX takes some memory on every GPU that it sees."""
+    if gpu is not None:
+        return {"CUDA_VISIBLE_DEVICES": gpu}
+    return {"JAX_PLATFORMS": "cpu"} if machine.gpus else {}

@@ -56,7 +56,7 @@ def steps_done(folder: Path) -> int:
 
 
 def work_together(jobs: list[Job], runs: Path, watch: Watch = ProgressFile) -> list[str | None]:
-    """Do what is left of one job, or of several seeds of one variant. Returns why each failed."""
+    """Do what is left of one job, or of several of one cohort. Returns why each failed."""
     failures: list[str | None] = []
     for job, error in zip(jobs, _attempt(jobs, runs, watch), strict=True):
         if isinstance(error, Damaged) and error.path.is_relative_to(runs / job.name):

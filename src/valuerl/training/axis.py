@@ -42,6 +42,18 @@ class RunAxis:
             return tree
         return (_pick if _on_host(tree) else _pick_on_device)(tree, run)
 
+    def unstack(self, tree: T) -> list[T]:
+        """Every run's tree, for the cost of one call."""
+        return [tree] if self.size == 1 else _unstack(tree, self.size)
+
+    def repeat(self, make: Callable[[], T]) -> T:
+        """What `make` gives, for every run, with no copy of it on the way."""
+        return jax.jit(make if self.size == 1 else jax.vmap(make, axis_size=self.size))()
+
+    def place(self, run: int) -> tuple[int, ...]:
+        """What an index into a run's arrays begins with."""
+        return () if self.size == 1 else (run,)
+
     def put(self, tree: T | None, run: int, part: T) -> T:
         """Uses `tree` up. Where there is none yet, the part fills every place."""
         if self.size == 1 or tree is None:
@@ -63,6 +75,11 @@ def _pick(tree: T, run: int) -> T:
 
 
 _stack_on_device, _pick_on_device = jax.jit(partial(_stack, jnp)), jax.jit(_pick)
+
+
+@partial(jax.jit, static_argnums=1)
+def _unstack(tree: T, size: int) -> list[T]:
+    return [_pick(tree, run) for run in range(size)]
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -38,8 +38,8 @@ class CompiledCollector:
         self._carry: Any = None
         self._first_kept = first_kept(algorithm)
 
-    def join(self, run: int, seed: int, source: object, closing: ExitStack) -> None:
-        self._seeds[run] = seed
+    def join(self, run: int, own: Algorithm, source: object, closing: ExitStack) -> None:
+        self._seeds[run] = own.settings.seed
         self.restart(run, 0)
 
     def collect(self, requests: Mapping[int, Request]) -> dict[int, Trajectory | Exception]:

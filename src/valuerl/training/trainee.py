@@ -6,23 +6,25 @@ from dataclasses import asdict, dataclass, field
 from itertools import compress
 from typing import Any
 
-import jax
 import numpy as np
 
 from valuerl.agents.algorithm import Algorithm
+from valuerl.agents.learning import State
 from valuerl.agents.models import Model
 from valuerl.envs.base import Source
 from valuerl.errors import RunError, UsageError
 from valuerl.networks.pytree import by_name, from_named, misfit, to_named
 from valuerl.networks.scaling import Horizon
-from valuerl.replay.ring import Replay, Rows
+from valuerl.replay.ring import Rows
 from valuerl.seeds import Stream, generator
 from valuerl.spaces.described import Step
 from valuerl.training import schedules
 from valuerl.training.collection import Trajectory, request
 from valuerl.training.learner import Sums
+from valuerl.training.padding import Padding
+from valuerl.training.run_replay import RunReplay
 from valuerl.training.tally import Episode, Totals, tally
-from valuerl.training.trainer import Trainer, TrainingState, Work
+from valuerl.training.trainer import Trainer, Work
 from valuerl.training.units import horizon_of
 from valuerl.training.warm_start import lengths_behind, with_weights
 
@@ -61,22 +63,23 @@ class Trainee:
     ) -> None:
         self.trainer, self.place, self.algorithm = trainer, place, algorithm
         self.settings = s = algorithm.settings  # Its budget and schedules may grow.
-        self.ring = trainer.learner.ring
+        self.ring, self.replay = trainer.learner.ring, RunReplay(trainer, place)
         self.clock, self._running = Clock(), np.zeros((s.num_envs, 4 + len(s.track or ())))
         self.is_whole, self.knows_episodes = True, not s.offline
         self.older_model_has_learned = False
-        agent = jax.device_put(algorithm.init(generator(s.seed, Stream.WEIGHTS)))
+        agent = algorithm.init(generator(s.seed, Stream.WEIGHTS))
         self._noise_size = algorithm.noise_size(agent.model)
-        trainer.put(place, TrainingState(agent, agent.model, jax.jit(self.ring.empty)()))
+        shared = trainer.learner.algorithm.spaces
+        self._padding = Padding(agent.model.architecture, shared, trainer.padded)
+        self._put(agent, agent.model)
         if not s.offline:
-            trainer.collector.join(place, s.seed, source, closing)
+            trainer.collector.join(place, algorithm, source, closing)
 
     def begin(self, start: Model | None) -> None:
         """For a run that has no checkpoint to restore."""
         if start is not None:
-            own, clock = self._own(self.trainer.state), self.clock
-            agent = jax.device_put(with_weights(own.agent, start))
-            self.trainer.put(self.place, TrainingState(agent, agent.model, own.replay))
+            agent, clock = with_weights(self._own(self.trainer.state.agent), start), self.clock
+            self._put(agent, agent.model)
             lengths = lengths_behind(start, self.settings.gamma)
             clock.shortest_terminated, clock.longest_episode = lengths
 
@@ -92,11 +95,6 @@ class Trainee:
     @property
     def older_model(self) -> Model:
         return self._own(self.trainer.state.older_model)
-
-    @property
-    def replay(self) -> Replay:
-        self.settle()
-        return self._own(self.trainer.state.replay)
 
     @property
     def overdue(self) -> list[int]:
@@ -154,7 +152,7 @@ class Trainee:
         }
         return arrays, {"clock": asdict(self.clock)}
 
-    def restore(self, arrays: Arrays, facts: dict[str, Any], replay: Replay | None) -> None:
+    def restore(self, arrays: Arrays, facts: dict[str, Any]) -> None:
         own = self._own(self.trainer.state.agent)
         stored = {name: x for name, x in arrays.items() if name.startswith("agent.")}
         if difference := misfit(stored, by_name(own, "agent.")):
@@ -163,7 +161,7 @@ class Trainee:
         self._running = arrays["running"].copy()
         agent = from_named(own, arrays, "agent.")
         older_model = from_named(own.model, arrays, "older_model.")
-        self.trainer.put(self.place, TrainingState(agent, older_model, replay or self.replay))
+        self._put(agent, older_model)
 
     def continue_episodes(self, arrays: Arrays, has_replay: bool) -> str | None:
         """After `restore`. Returns a sentence on whatever could not go on as it was."""
@@ -188,7 +186,11 @@ class Trainee:
         )
 
     def _own(self, tree: Any) -> Any:
-        return self.trainer.axis.pick(tree, self.place)
+        """As a lone run would have it."""
+        return self._padding.removed(self.trainer.axis.pick(tree, self.place))
+
+    def _put(self, agent: State, older_model: Model) -> None:
+        self.trainer.put(self.place, *self._padding.added((agent, older_model)))
 
     def _note_lengths(self, steps: Step, episodes: list[Episode]) -> None:
         clock, lengths = self.clock, [episode.length for episode in episodes]
@@ -210,13 +212,16 @@ def collect(trainees: Sequence[Trainee]) -> None:
     """For runs of one trainer. Each one's `count` raises whatever its environments did."""
     if trainees[0].settings.offline:
         return
-    requests = {}
+    trainer, overlap, requests = trainees[0].trainer, trainees[0].settings.overlap, {}
+    for one in () if overlap else trainees:
+        one.settle()
+    state = trainer.state
+    models = trainer.axis.unstack(state.older_model if overlap else state.agent.model)
     for one in trainees:
-        model = one.older_model if one.algorithm.settings.overlap else one.model
-        asked = request(one.algorithm, model, one.clock.rounds, one.clock.steps)
+        asked = request(one.algorithm, models[one.place], one.clock.rounds, one.clock.steps)
         requests[one.place] = asked._replace(cut=one.overdue)
         one.knows_episodes = False
-    outcomes = trainees[0].trainer.collector.collect(requests)
+    outcomes = trainer.collector.collect(requests)
     for one in trainees:
         one.collected = outcomes[one.place]
         one.knows_episodes = isinstance(one.collected, Trajectory)

@@ -15,7 +15,7 @@ from valuerl.agents.models import Model
 from valuerl.envs.base import Source
 from valuerl.envs.gymnax import GymnaxSource
 from valuerl.replay.ring import Replay, Rows
-from valuerl.runtime import has_accelerator, on_cpu, usable_cores
+from valuerl.runtime import has_accelerator, on_this_device, usable_cores
 from valuerl.training.axis import RunAxis
 from valuerl.training.collection import Collector
 from valuerl.training.compiled import CompiledCollector
@@ -38,18 +38,25 @@ class Work(NamedTuple):
 
 
 class Trainer:
-    """Its runs' settings differ in the seed alone.
+    """Its runs differ in the seed and the environment alone. If `padded`, so may their numbers of
+    actions, up to the learner's.
 
     With `overlap`, a round acts on the older model, so that the previous round's updates can run
     meanwhile. The results are the same whether they do or not.
     """
 
-    state: TrainingState
-
     def __init__(
-        self, learner: Learner, source: Source | None, runs: int, closing: ExitStack
+        self,
+        learner: Learner,
+        source: Source | None,
+        runs: int,
+        closing: ExitStack,
+        padded: bool = False,
     ) -> None:
         algorithm, self.learner, self.axis = learner.algorithm, learner, RunAxis(runs)
+        nobody: Any = None
+        self.state = TrainingState(nobody, nobody, self.axis.repeat(learner.ring.empty))
+        self.padded = padded
         self.collector: Collector = (
             CompiledCollector(algorithm, self.axis, source.env, source.params)
             if isinstance(source, GymnaxSource)
@@ -60,8 +67,16 @@ class Trainer:
         self._thread = closing.enter_context(ThreadPoolExecutor(1)) if threaded else None
         self._under_way: tuple[Callable[[], Any], Mapping[int, Work]] | None = None
 
-    def put(self, run: int, state: TrainingState) -> None:
-        self.state = self.axis.put(getattr(self, "state", None), run, state)
+    def put(self, run: int, agent: State, older_model: Model) -> None:
+        others = None if self.state.agent is None else self.state[:2]
+        self.state = TrainingState(
+            *self.axis.put(others, run, (agent, older_model)), self.state.replay
+        )
+
+    def release(self) -> None:
+        """Free the replays now. A traceback or a cycle may keep this object for long."""
+        self._under_way = None
+        del self.state
 
     def learn(self, work: Mapping[int, Work]) -> None:
         """Runs that have left get a stand-in's work, and their state is of no more use."""
@@ -87,13 +102,12 @@ class Trainer:
 
 def _started(thread: ThreadPoolExecutor, call: Callable[..., Any], inputs: Any) -> Future[Any]:
     """Return once the call is under way: a thread gets the GIL slowly from a busy simulator."""
-    started, accelerated = threading.Event(), has_accelerator()
+    started = threading.Event()
 
     def learn() -> Any:
         started.set()
-        with on_cpu(not accelerated):
-            return call(*inputs)
+        return call(*inputs)
 
-    future = thread.submit(learn)
+    future = thread.submit(on_this_device(learn))
     started.wait()
     return future
