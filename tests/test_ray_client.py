@@ -16,6 +16,17 @@ class Looking(valuerl.Rule):
         pathlib.Path({seen!r}).write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
         return q.target.max()
 """
+# The node's GPU is only claimed, so the driver is told its memory.
+AS_A_GROUP = """
+import valuerl
+from valuerl.studies import cluster, sharing
+
+probe, start, sizes = cluster.smallest_gpu_node, cluster._start, []
+cluster.smallest_gpu_node = lambda ray: sharing.Machine(probe(ray).memory, {{"0": 10**10}})
+cluster._start = lambda *given: sizes.append(len(given[2])) or start(*given)
+study = valuerl.study({content}, ray="{address}", out="group")
+assert sizes == [2] and not study.failed
+"""
 
 
 def free_port():
@@ -50,7 +61,7 @@ def client_address(on_loopback):  # noqa: F811
             node.kill()
 
 
-def test_a_study_runs_through_a_ray_address_and_its_cpu_runs_see_no_gpu(
+def test_a_study_runs_through_a_ray_address_in_groups_and_its_cpu_runs_see_no_gpu(
     client_address,
     on_loopback,  # noqa: F811
 ):
@@ -59,3 +70,8 @@ def test_a_study_runs_through_a_ray_address_and_its_cpu_runs_see_no_gpu(
     code = f"import valuerl; assert not valuerl.study({content}, ray='{client_address}').failed"
     subprocess.run([sys.executable, "-c", code], env=on_loopback, check=True, timeout=180)
     assert Path("seen").read_text() == ""
+
+    content = SMALL | {"envs": ["probes:Beacon-v0"], "seeds": 2, "steps": 200, "eval_every": 0}
+    code = AS_A_GROUP.format(content=content, address=client_address)
+    subprocess.run([sys.executable, "-c", code], env=on_loopback, check=True, timeout=180)
+    assert len([*Path("group").glob("runs/*/result.json")]) == 2
