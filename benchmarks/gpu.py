@@ -189,16 +189,18 @@ PARTS = {x.__name__: x for x in (ale, group, lone, pytorch, precision, learning,
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}. Default: the first four")
     parser.add_argument("--peers", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     parser.add_argument("--num-envs", type=int, help="for each run, in place of the preset's")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
+    if unknown := {*arguments.parts} - PARTS.keys():
+        parser.error(f"There is no part {min(unknown)}.")
     scale = REHEARSAL if arguments.rehearse else FULL
     scale.settings["precision"] = arguments.precision
     if arguments.num_envs:
         scale.settings["num_envs"] = arguments.num_envs
     print(f"JAX {metadata.version('jax')}, {len(CORES)} cores, {scale.settings}", flush=True)
-    for part in arguments.parts:
+    for part in arguments.parts or list(PARTS)[:4]:
         PARTS[part](scale, arguments.peers)

@@ -8,14 +8,16 @@ import jax
 import numpy as np
 import pytest
 from own_parts import equinox_encoder
-from probes import TINY, log, train
+from probes import TINY, log, outcome, train
 from pytest import approx
 
 import valuerl
+from valuerl.runs import sideline
 from valuerl.runs.assignments import assign_new, assign_stored
 from valuerl.runs.loop import run_together
 from valuerl.runs.plan import plan_new
 from valuerl.runs.runner import Runner
+from valuerl.storage import checkpoint
 from valuerl.storage.files import read_arrays
 from valuerl.storage.folder import RunFolder
 from valuerl.studies import local
@@ -131,8 +133,10 @@ def stopping(evaluation):
         | {"prioritized": True},
     ],
 )
-def test_runs_with_other_actions_match_lone_ones_and_resume_either_way(settings):
+def test_runs_with_other_actions_match_lone_ones_and_resume_either_way(settings, monkeypatch):
     settings = SHORT | settings
+    monkeypatch.setattr(checkpoint, "SEGMENT_BYTES", 2_000)
+    monkeypatch.setattr(checkpoint, "has_accelerator", lambda: True)  # Then threads write them.
     alone = [train(env, settings) for env in PUSHES]
     assert all(isinstance(x, AssertionError) for x in together(PUSHES, settings, callback=stopping))
     assert_alike(valuerl.resume("0", progress=False), alone[0])
@@ -225,3 +229,12 @@ def test_a_group_never_copies_a_replay_to_learn_to_save_or_to_restore():
         # A GPU's products have a fixed workspace of 32 MiB.
         workspace = 2**25 * (jax.default_backend() != "cpu")
         assert new_bytes - workspace - allowed < 10**6 < plan.replay_bytes / 20
+
+
+@pytest.mark.parametrize("budget", [{}, {"steps_cap": 600}])
+def test_evaluating_beside_training_changes_no_result(budget, monkeypatch):
+    pytest.importorskip("envpool")
+    settings = SHORT | {"simulator": "envpool", "keep": "recent"} | budget
+    paused = train("CartPole-v1", settings)
+    monkeypatch.setattr(sideline, "has_accelerator", lambda: True)
+    assert outcome(train("CartPole-v1", settings)) == outcome(paused)

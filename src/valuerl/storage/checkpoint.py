@@ -3,6 +3,7 @@
 Replacing the state file is the commit. Segments are deleted only after the state that needed them.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import numpy as np
 from valuerl.networks.pytree import from_named, to_named
 from valuerl.replay.ring import Rows
 from valuerl.replay.samplers import Prioritized
+from valuerl.runtime import has_accelerator
 from valuerl.storage.files import clear_drafts, read_arrays, reading, write_arrays, writing
 from valuerl.storage.folder import STATE
 from valuerl.training.run_replay import RunReplay
 
 SEGMENT_BYTES = 16 * 2**20  # Saving and restoring hold about one segment beside the replay.
+GPU_WRITERS = 8  # Or this many, where a GPU and every run on it wait for the disk.
 SEGMENT_FILES = f"replay-{'[0-9]' * 10}-{'[0-9]' * 10}.safetensors"
 Arrays = dict[str, np.ndarray]
 
@@ -71,12 +74,17 @@ class Checkpoints:
         held, ring = replay.held_times, replay.ring
         segments = [segment for segment in self._segments if segment[1] > held.start]
         size = max(1, SEGMENT_BYTES * ring.length // ring.nbytes)
-        for start in range(segments[-1][1] if segments else held.start, held.stop, size):
+        starts = range(segments[-1][1] if segments else held.start, held.stop, size)
+
+        def write(start: int) -> list[int]:
             stop = min(start + size, held.stop)
             rows = replay.rows(range(start, stop), size)
             write_arrays(self._segment_file(start, stop), to_named(rows), {})
-            segments.append([start, stop])
-        return segments
+            return [start, stop]
+
+        with ThreadPoolExecutor(GPU_WRITERS) as threads:
+            each: Any = threads.map if has_accelerator() else map
+            return [*segments, *each(write, starts)]
 
     def _fill(self, replay: RunReplay, piece: int, arrays: Arrays) -> None:
         """Add the rows again, so that the files don't depend on the ring's size or layout."""
