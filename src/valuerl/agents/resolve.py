@@ -190,7 +190,7 @@ def _open_ended(given: Recipe, kind: Kind) -> Recipe:
     recipe = recipes.OPEN_ENDED[kind]
     steps = max(recipe["steps"], 4 * given.get("warmup_steps", 0))
     cap = given.get("steps_cap") or max(recipe["steps_cap"], steps)
-    return recipe | {"steps": min(steps, cap), "steps_cap": cap}
+    return recipe | {"steps": min(steps, cap), "steps_cap": cap, "patience": 4 * steps}
 
 
 def _without(values: Recipe, names: Collection[str]) -> Recipe:
@@ -248,6 +248,7 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     yield "trace favor_recent", not s.prioritized, "without prioritized replay"
     yield "damp_spikes", s.normalize, "with normalize"
     yield "steps_cap", s.eval_every > 0, "with evaluations, which tell whether the run improves"
+    yield "patience", s.steps_cap > 0, "with steps_cap"
     yield "center_rewards", s.scale_rewards, "with scale_rewards"
     yield "priority_exponent importance_exponent", s.prioritized, "with prioritized replay"
     yield (

@@ -25,6 +25,21 @@ def doubled(s: Resolved) -> Resolved:
     return longer.model_copy(update={"eval_every": 2 * s.eval_every, "log_every": 2 * s.log_every})
 
 
+def deserves_more(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
+    """A flat curve is a plateau only once it has risen. Before that, it may be a slow start."""
+    is_early = s.steps < s.patience and not _has_learned(episodes)
+    return is_early or still_improves(s, evaluations, episodes)
+
+
+def _has_learned(episodes: Curve) -> bool:
+    """Whether the later half of training's episodes beat its first ones by two standard errors."""
+    returns = list(chain.from_iterable(episodes.values()))
+    if not (half := len(returns) // 2):
+        return True  # Episodes that don't end say nothing, so the evaluations decide.
+    first, later = returns[: max(half // 10, min(half, FIRST_EPISODES))], returns[half:]
+    return fmean(later) - fmean(first) > 2 * math.hypot(*map(standard_error, (first, later)))
+
+
 def still_improves(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
     """Whether the later half of the run beat the earlier one, in evaluation or in training.
 

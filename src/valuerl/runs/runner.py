@@ -172,7 +172,7 @@ class Runner:
         s, evaluator = self._settings, self._evaluator
         if evaluator and s.eval_every and self._is_due(self._marks.evaluated_step, s.eval_every):
             self._evaluate(evaluator)
-        if self._may_grow() and self._still_improves():
+        if self._may_grow() and self._deserves_more():
             self._grow()
         if self._is_over():
             self._finish()
@@ -216,9 +216,9 @@ class Runner:
         s = self._settings
         return s.steps <= self.steps < s.steps_cap and not self._marks.stopped_early
 
-    def _still_improves(self) -> bool:
+    def _deserves_more(self) -> bool:
         curves = (logged_returns(self._folder.path, log) for log in ("evaluations", "episodes"))
-        return budget.still_improves(self._settings, *curves)
+        return budget.deserves_more(self._settings, *curves)
 
     def _grow(self) -> None:
         self._save()  # First, or a resume could take the steps before this by the new schedules.
