@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
 from harness import peer, valuerl
 
 
@@ -25,21 +26,28 @@ class Rung(NamedTuple):
     peer_seeds: int = 0  # That the peer really climbs.
     peer_cap: int = 0  # The steps after which such a seed is given up.
     flags: tuple = ()
-    seeds: int = 5
+    seeds: range = range(900, 905)
+    cap: int = 1_024_000  # A seed is then given up. It changes nothing before that.
+    goes_on: bool = False  # Past the score, to see whether it collapses.
 
 
 RUNGS = {
-    "lander": Rung("LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000),
+    "lander": Rung(
+        "LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000, seeds=range(800, 805)
+    ),
     "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=300_000),
-    "hopper": Rung("Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000),
-    "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000),
-    "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000),
-    "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000),
-    "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000),
-    "pong": Rung("ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=3),
+    "hopper": Rung(
+        "Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000, goes_on=True
+    ),
+    "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000, goes_on=True),
+    "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000, cap=1_536_000, goes_on=True),
+    "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000, goes_on=True),
+    "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000, goes_on=True),
+    "pong": Rung(
+        "ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=range(800, 803)
+    ),
 }
-FIRST_SEED = 800
-MOST_STEPS = 512_000  # A seed is then given up. The cap changes nothing before it.
+BEYOND = 128_000  # The most steps that a run goes on for. Otherwise, half as many as it has taken.
 STAGES = ("seeds", "peer_seeds", "times", "peer_scores")
 
 
@@ -56,8 +64,8 @@ class Climb:
     def seeds(self):
         """A rung is given up if its first two seeds miss."""
         runs = []
-        for seed in range(FIRST_SEED, FIRST_SEED + self.rung.seeds):
-            runs.append(self._kept(seed, lambda seed=seed: self._train(seed)[0]))
+        for seed in self.rung.seeds:
+            runs.append(self._kept(seed, lambda seed=seed: self._climb(seed)))
             if len(runs) == 2 and not any(map(self.reaches, runs)):
                 break
         return runs
@@ -81,7 +89,7 @@ class Climb:
             algo: self._kept(f"speed-{algo}", lambda algo=algo: self._peer("published_speed", algo))
             for algo in (self.rung.algo, "ppo")[: 1 if self.brief else 2]
         }
-        return self._kept("seconds", lambda: self._train(median["seed"])[1]), speeds
+        return self._kept("seconds", lambda: self._seconds(median["seed"])), speeds
 
     def peer_scores(self):
         """After the steps that they make in our time."""
@@ -115,6 +123,7 @@ class Climb:
             f"{self.rung.score:,}",
             f"{sum(map(self.reaches, runs))} of {len(runs)}",
             f"{steps[0]:,}k to {steps[-1]:,}k",
+            " ".join(f"{run['last_of_best']:.0%}" for run in runs if self.rung.goes_on),
         ]
         if ratio:
             cells += f"{seconds:,.1f} s", f"{ratio * seconds:,.0f} s", f"{ratio:.0f}×, {kind}"
@@ -122,13 +131,23 @@ class Climb:
             cells += (f"{score:,.0f}" for score in self.peer_scores())
         return f"| {' | '.join(cells)} |"
 
-    def _train(self, seed):
+    def _train(self, seed, run):
         """The policy's score on fresh episodes, and the whole command's time."""
-        with tempfile.TemporaryDirectory() as run:
-            words = "--out", run, "--seed", seed, "--stop-score", self.rung.score, *self.rung.flags
-            result, seconds = valuerl("train", self.rung.env, *words, "--steps-cap", MOST_STEPS)
+        words = "--out", run, "--seed", seed, "--stop-score", self.rung.score, *self.rung.flags
+        result, seconds = valuerl("train", self.rung.env, *words, "--steps-cap", self.rung.cap)
         score = result["final"]["mean_return"]
         return {"seed": seed, "steps": result["steps"], "score": score}, seconds
+
+    def _climb(self, seed):
+        with tempfile.TemporaryDirectory() as run:
+            outcome, _ = self._train(seed, run)
+            if self.rung.goes_on:
+                outcome["last_of_best"] = last_of_best(run, outcome["steps"], self.rung.cap)
+        return outcome
+
+    def _seconds(self, seed):
+        with tempfile.TemporaryDirectory() as run:
+            return self._train(seed, run)[1]
 
     def _peer(self, measure, algo, **job):
         """SBX is the faster peer, but has no Atari network."""
@@ -143,6 +162,18 @@ class Climb:
         if not (file := self._file(name)).exists():
             file.write_text(json.dumps(measure()))
         return json.loads(file.read_text())
+
+
+def last_of_best(run, steps, cap):
+    """Trains on with no score to stop at. Gives the last evaluation as a share of the best."""
+    file = Path(run, "run.json")
+    record = json.loads(file.read_text())
+    record["settings"].pop("stop_score")
+    file.write_text(json.dumps(record))
+    if steps < cap:
+        valuerl("resume", run, "--steps", steps + min(BEYOND, steps // 2))
+    means = pd.read_csv(Path(run, "evaluations.csv")).groupby("step")["return"].mean()
+    return means.iloc[-1] / means.max()
 
 
 def draw(climbs, file):
@@ -186,10 +217,8 @@ if __name__ == "__main__":
             print(climb.name, getattr(climb, arguments.stage)(), flush=True)
         sys.exit()
 
-    print(
-        "| Task | Score | Reached | Steps | valuerl | The peer | Sooner | Its score then | PPO's |"
-    )
-    print("|---" * 9 + "|")
+    ours = "| Task | Score | Reached | Steps | Last of best | valuerl "
+    print(f"{ours}| The peer | Sooner | Its score then | PPO's |\n{'|---' * 10}|")
     for climb in climbs:
         print(climb.row(), flush=True)
     if ratios := [ratio for climb in climbs if (ratio := climb.ratio()[0])]:

@@ -16,6 +16,7 @@ from valuerl.agents.learning import Lesson, Now
 from valuerl.agents.models import Valuation
 from valuerl.networks.layers import Linear
 from valuerl.networks.network import Network
+from valuerl.networks.scaling import Horizon
 from valuerl.replay.ring import Ring
 from valuerl.replay.windows import Batch, Window
 from valuerl.runs.plan import plan_new
@@ -172,6 +173,20 @@ def test_sac_loss():
     assert model.critics[0].output.weight.ravel().tolist() == approx([-2 * error, 0, -error])
     assert model.actor.output.weight.ravel().tolist() == approx([-2, -0.5, 0, 0])
     assert not any(x.any() for x in jax.tree.leaves(targets))
+
+
+@pytest.mark.parametrize(("steady", "after", "miss"), [(False, 3, 0), (True, 4, 0.5)])
+def test_lambda_ac_is_bold_only_while_no_action_changes_a_length(steady, after, miss):
+    # A critic's outputs: Q, its forecast of the one-hot state's change, and the steps left.
+    critics = (table([1, -1, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]),) * 2
+    targets = tuple(table([0, 0, 0, 0], [q, 0, 0, 0], [0, 0, 0, 0]) for q in (3, 5))
+    algorithm, state = setup("lambda-ac", critics, targets, box_bandit, forecast=2)
+    horizon = Horizon(np.float32(10 * steady), np.float32(0))
+    units = replace(state.model.units, deviation=np.float32(1), horizon=horizon)
+    state = state._replace(model=replace(state.model, units=units))
+    losses = algorithm.loss(state, BOX_BATCH, now(0, [0, 0]))
+    assert losses.td.item() == approx(2 * (1 + 0.9 * after - 1) ** 2)
+    assert losses.other.item() == approx(2 * 2 * miss)  # The change is (−1, 1).
 
 
 def test_td3_loss():

@@ -203,8 +203,8 @@ class Algorithm(BaseModel):
         """Such a loss is a square only below 1."""
         return self.settings.loss == "huber"
 
-    def followed(self, targets: Any, online: Any, now: Now) -> Any:
-        """Target networks after one update, by `tau` or by `target_period`."""
+    def followed(self, targets: Any, online: Any, now: Now, pace: Any = 1) -> Any:
+        """Target networks after one update, by `pace` × `tau` or by `target_period`."""
         if tau := self.settings.tau:
-            return blended(targets, online, tau)
+            return blended(targets, online, jnp.minimum(pace * tau, 1))
         return jax.lax.cond(now.copy_target, lambda: online, lambda: targets)

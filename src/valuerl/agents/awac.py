@@ -14,10 +14,8 @@ from valuerl.agents.algorithm import Condition
 from valuerl.agents.lambda_ac import LambdaActorCritic
 from valuerl.agents.learning import Now, PerSample, of_parts
 from valuerl.agents.mixed_ac import MixedActorCritic
-from valuerl.agents.models import Actions
 from valuerl.arrays import Array
 from valuerl.equations import log_softmax, mask_illegal
-from valuerl.networks.inputs import Inputs
 from valuerl.networks.network import Network
 from valuerl.settings.schema import Weight, setting
 
@@ -38,6 +36,8 @@ class AWAC(LambdaActorCritic):
         "actor_rate": 1.0,
         "tau": 0.2,
         "trace_tolerance": 3.0,
+        "bold": False,
+        "forecast": 0.0,
         "damp_spikes": False,
     }
 
@@ -45,16 +45,13 @@ class AWAC(LambdaActorCritic):
         yield "leap target_entropy", False, "to actors that follow the critics' gradient"
         yield from super().conditions()
 
-    def logged(self, model: Any, batch: Any) -> tuple[Inputs, Actions]:
-        """What was known when the log's amounts were chosen, and those."""
-        return model.inputs(batch.observation), batch.action
-
     def advantage(self, model: Any, critic: Network, batch: Any) -> PerSample:
         """A = Q(s, a) − Q(s, π(s))"""
         actor = model.exploring()
         own = actor.situation(batch.observation, batch.mask)
         chosen = model.judged_by(critic, own, jnp.tanh(actor.mean(own))).centred
-        return (model.judged_by(critic, *self.logged(model, batch)).centred - chosen) / model.scale
+        logged = model.decision(batch.observation, batch.action)
+        return (model.judged_by(critic, *logged).centred - chosen) / model.scale
 
     def weights(self, advantage: PerSample, batch: Any) -> PerSample:
         """In proportion to exp(sharpness · A / its deviation), with a sum of 1."""
@@ -64,7 +61,7 @@ class AWAC(LambdaActorCritic):
 
     def actor_loss(self, model: Any, critic: Network, batch: Any, now: Now) -> tuple[Array, Array]:
         """Σ w ‖π(s) − a‖² − pull · Q(s, π(s)). An entropy that is on target keeps α still."""
-        inputs, amounts = self.logged(model, batch)
+        inputs, amounts = model.decision(batch.observation, batch.action)
         advantage = self.advantage(model, critic, batch)
         miss = ((jnp.tanh(model.exploring().mean(inputs)) - amounts) ** 2).mean(-1)
         loss = self.weights(advantage, batch) @ miss + self.pull * (batch.weight * advantage).mean()
@@ -73,10 +70,6 @@ class AWAC(LambdaActorCritic):
 
 class MixedAWAC(AWAC, MixedActorCritic):
     """For choices beside amounts. The chooser imitates with the same weights."""
-
-    def logged(self, model: Any, batch: Any) -> tuple[Inputs, Actions]:
-        index, amounts = model.actions.split(batch.action)
-        return model.given(model.inputs(batch.observation), index), amounts
 
     def chooser_loss(self, model: Any, batch: Any, now: Now) -> Float[Array, ""]:
         """−Σ w log π(k|s)"""

@@ -6,7 +6,7 @@ schedule: in place of a falling learning rate, the policy is the actor's running
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +15,8 @@ import numpy as np
 from jaxtyping import Float
 
 from valuerl.agents.actor_critic import DelayedActorCritic, unless_warming_up
-from valuerl.agents.learning import Lesson, Losses, Now, State
+from valuerl.agents.algorithm import Condition
+from valuerl.agents.learning import Lesson, Losses, Now, PerSample, State
 from valuerl.agents.models import (
     Acted,
     Actions,
@@ -34,17 +35,26 @@ from valuerl.equations import squashed_gaussian
 from valuerl.networks.inputs import Inputs
 from valuerl.networks.layers import RMSNorm
 from valuerl.networks.network import Network
-from valuerl.networks.pytree import pytree
+from valuerl.networks.pytree import pytree, static
 from valuerl.replay.windows import Batch, Window
 from valuerl.settings.recipes import OfBudget, Recipe
 from valuerl.settings.schema import Positive, Real, Weight, setting
 
 ALPHA_RATE = 2e-3  # The most that one of the actor's updates changes log α.
 RECENCY = 10  # The policy averages about the last 1/this of the actor's updates.
+BOLDER = 2.5  # A bold run's exploration noise, actor rate and τ are this much larger.
+STRICTER = 12  # And its traces' tolerance is this much smaller.
+MOST_FORECAST = 64  # Inputs. More would cost as much as a layer, and crowd the value out.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastingArchitecture(Architecture):
+    forecasts: int = 0  # Outputs of each critic after its value: one for each input's next change.
 
 
 @pytree
 class AveragedActorCritic(GaussianActorCritic):
+    architecture: ForecastingArchitecture = static()
     explorer: Any  # The actor that learns and acts in training. `actor` is its running mean.
 
     @classmethod
@@ -61,6 +71,10 @@ class AveragedActorCritic(GaussianActorCritic):
         actor, critics = quiet(plain["actor"], 0.01), tuple(quiet(x, 0.1) for x in plain["critics"])
         log_alpha = np.array(np.log(0.01), np.float32)
         return {"critics": critics, "actor": actor, "explorer": actor, "log_alpha": log_alpha}
+
+    @classmethod
+    def critic_outputs(cls, a: ForecastingArchitecture) -> int:
+        return super().critic_outputs(a) + a.forecasts
 
     def exploring(self) -> Any:
         return replace(self, actor=self.explorer, explorer=None)
@@ -93,12 +107,18 @@ class AveragedActorCritic(GaussianActorCritic):
 
 class LambdaActorCritic(DelayedActorCritic):
     target_entropy: Real = setting(0.0, "What α aims at. Default: −1 for each dimension.")
-    actor_rate: Positive = setting(0.25, "The actor's learning rate, as a share of the critics'.")
+    actor_rate: Positive = setting(0.08, "The actor's learning rate, as a share of the critics'.")
     exploration_noise: Weight = setting(
         0.3,
         "More noise on the last environment's actions. The others get less, and the first none.",
     )
     leap: Weight = setting(0.1, LEAP)
+    bold: bool = setting(
+        False, "Explores and learns more boldly while no action changes an episode's length."
+    )
+    forecast: Weight = setting(
+        0.0, "While the run is bold, weighs the critics' forecast of the next observation."
+    )
 
     learns: ClassVar[type[Model]] = AveragedActorCritic
     value_unit: ClassVar = 10.0
@@ -113,6 +133,8 @@ class LambdaActorCritic(DelayedActorCritic):
         "center_rewards": True,
         "trace": 0.7,
         "trace_tolerance": 12.0,
+        "bold": True,
+        "forecast": 4.0,
         "n_step": 8,
         "tau": 0.04,
         "favor_recent": True,
@@ -128,8 +150,8 @@ class LambdaActorCritic(DelayedActorCritic):
 
     def implied(self, chosen: Collection[str]) -> Recipe:
         """A small budget speaks of a slow simulator, and many inputs make an update costly."""
-        is_wide = sum(leaf.width for leaf in self.spaces.leaves) > 200
-        steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps) * (1 + is_wide)
+        steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps)
+        steps *= 2 if self.width > 200 else 1
         ratio = {"steps_per_update": steps, "round_steps": 32 * steps}
         return ratio | {"target_entropy": -self.size}
 
@@ -139,18 +161,39 @@ class LambdaActorCritic(DelayedActorCritic):
         return self.spaces.actions.amounts.size  # type: ignore[union-attr]
 
     @property
+    def width(self) -> int:
+        """Of the inputs."""
+        return sum(leaf.width for leaf in self.spaces.leaves)
+
+    @property
     def most_entropy(self) -> float:
         return self.size * math.log(2)
+
+    def conditions(self) -> Iterator[Condition]:
+        yield from super().conditions()
+        s = self.settings
+        is_plain = not (s.memory or s.network or self.spaces.has_images)
+        yield "bold", s.center_rewards, "with center_rewards"
+        yield "forecast", self.bold, "with bold"
+        yield "forecast", is_plain, "without memory, images or your network"
+        yield "forecast", self.width <= MOST_FORECAST, f"to at most {MOST_FORECAST} inputs"
 
     def faults(self) -> Iterator[str]:
         yield from self.entropy_faults(self.target_entropy)
 
     def architecture_parts(self) -> dict[str, Any]:
-        return {"epsilon": 1.0, "learned_alpha": True}
+        forecasts = self.width if self.forecast else 0
+        return {"epsilon": 1.0, "learned_alpha": True, "forecasts": forecasts}
 
     @property
     def keeps_centre(self) -> bool:
         return self.settings.trace > 0
+
+    def if_bold(self, model: Model, bold: Any, careful: Any) -> Any:
+        """Caution pays only where a mistake can end an episode."""
+        if not self.bold or model.units is None:
+            return careful
+        return jnp.where(model.units.centred, bold, careful)
 
     def acting_model(self, model: Any, round_number: int, rng: np.random.Generator) -> Any:
         return super().acting_model(model.exploring(), round_number, rng)
@@ -158,13 +201,14 @@ class LambdaActorCritic(DelayedActorCritic):
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
         return self.explore(model, model.inputs(observation), how)
 
-    def boldness(self, envs: int) -> Float[np.ndarray, "envs 1"]:
-        return self.exploration_noise * np.linspace(0, 1, envs, dtype="f4")[:, None] ** 2
+    def extra_noise(self, model: Model, envs: int) -> Float[Array, "envs 1"]:
+        most = self.exploration_noise * self.if_bold(model, BOLDER, 1)
+        return most * np.linspace(0, 1, envs, dtype="f4")[:, None] ** 2
 
     def explore(self, model: Any, inputs: Inputs, how: Exploration) -> Acted:
         own, more = jnp.split(how.noise[:, : 2 * self.size], 2, 1)
         action, log_density = model.sample(inputs, own)
-        action += self.boldness(len(own)) * more
+        action += self.extra_noise(model, len(own)) * more
         return unless_warming_up(action.clip(-1, 1), -log_density, how._replace(noise=own))
 
     def noise_size(self, model: Any) -> int:
@@ -180,15 +224,22 @@ class LambdaActorCritic(DelayedActorCritic):
             )
             chosen = judge.judged_by(judge.critics[0], inputs, own).centred
             taken = judge.judgements(observation, action)[0].centred
-            return Appraisal(judge.values(inputs, own), chosen, taken)
+            return Appraisal(self.value(judge, inputs, own), chosen, taken)
 
-        trace = self.settings.trace, self.settings.trace_tolerance
-        return traced_targets(state.model, window, window.at_states(appraise), *trace)
+        s, model = self.settings, state.model
+        tolerance = s.trace_tolerance / self.if_bold(model, STRICTER, 1)
+        return traced_targets(model, window, window.at_states(appraise), s.trace, tolerance)
+
+    def value(self, judge: Any, inputs: Inputs, action: Actions) -> Valuation:
+        """V(s) = minₖ Qₖ⁻(s, a), or their mean in a bold run."""
+        each = [judge.judged_by(critic, inputs, action) for critic in judge.critics]
+        q = jnp.stack([one.centred for one in each])
+        return each[0]._replace(centred=self.if_bold(judge, q.mean(0), q.min(0)))
 
     def judging(
         self, state: State, observation: Observation, mask: Mask, noise: Actions
     ) -> tuple[Any, Inputs, Actions]:
-        """The target networks, and what they value for V(s) = minₖ Qₖ⁻(s, a): a sample a."""
+        """The target networks, and what they value for V(s): a sample of the actor."""
         judge = replace(state.model.exploring(), critics=state.targets)
         inputs = judge.situation(observation, mask)
         return judge, inputs, judge.sample(inputs, noise)[0]
@@ -199,10 +250,22 @@ class LambdaActorCritic(DelayedActorCritic):
         else:
             noise = now.noise.reshape(2, -1, self.size)[1]
             judge, *chosen = self.judging(state, batch.next_observation, batch.next_mask, noise)
-            target = batch.reward + batch.discount * judge.values(*chosen).centred
-        return self.regress(
-            state.model, batch, state.model.judgements(batch.observation, batch.action), target
+            target = batch.reward + batch.discount * self.value(judge, *chosen).centred
+        model, decision = state.model, state.model.decision(batch.observation, batch.action)
+        said = [model.estimate(critic, *decision) for critic in model.critics]
+        losses = self.regress(model, batch, [Valuation(x[:, 0], left) for x, left in said], target)
+        if not self.forecast:
+            return losses
+        misses = sum(self.miss(model, batch, x[:, 1:] / model.scale) for x, _ in said)
+        return losses._replace(other=losses.other + self.if_bold(model, self.forecast, 0) * misses)
+
+    def miss(self, model: Any, batch: Any, forecast: Float[Array, "batch inputs"]) -> PerSample:
+        """‖f(s, a) − (s′ − s)‖², which teaches a critic what actions do."""
+        now, after = (
+            jnp.concatenate(model.inputs(x).vectors, 1)
+            for x in (batch.observation, batch.next_observation)
         )
+        return ((forecast - (after - now)) ** 2).mean(1)
 
     def practice(self, model: Any, batch: Any, now: Now) -> Inputs:
         """The situations that the actor learns in."""
@@ -233,7 +296,8 @@ class LambdaActorCritic(DelayedActorCritic):
 
     def update_actor(self, state: State, batch: Any, now: Now) -> State:
         turn, critic = now.number // self.policy_delay, self.guide(state.model, now)
-        slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)
+        pace = self.if_bold(state.model, BOLDER, 1)
+        slower = now._replace(learning_rate=pace * self.actor_rate * now.learning_rate)
         state, entropy = self.step(
             state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower
         )
@@ -243,4 +307,5 @@ class LambdaActorCritic(DelayedActorCritic):
             actor=blended(model.actor, model.explorer, RECENCY / (turn + RECENCY)),
             log_alpha=model.log_alpha + ALPHA_RATE * (4 * shortfall).clip(-1, 1),
         )
-        return state._replace(model=model, targets=self.followed(state.targets, model.critics, now))
+        targets = self.followed(state.targets, model.critics, now, pace)
+        return state._replace(model=model, targets=targets)

@@ -46,6 +46,7 @@ class Lesson(NamedTuple):
     action: Shaped[Array, "batch ..."]
     weight: PerSample
     target: Valuation
+    next_observation: Observation = ()
 
 
 class Losses(NamedTuple):

@@ -23,7 +23,6 @@ from valuerl.agents.models import (
     Choice,
     Exploration,
     MakeNetwork,
-    Valuation,
 )
 from valuerl.arrays import Array, Mask, Observation
 from valuerl.equations import mask_illegal
@@ -74,10 +73,9 @@ class MixedModel(AveragedActorCritic):
         inputs = self.inputs(observation)
         return self.given(inputs, self.pick(inputs, mask))
 
-    def judgements(self, observation: Observation, action: Actions) -> list[Valuation]:
+    def decision(self, observation: Observation, action: Actions) -> tuple[Inputs, Actions]:
         index, amounts = self.actions.split(action)
-        inputs = self.given(self.inputs(observation), index)
-        return [self.judged_by(critic, inputs, amounts) for critic in self.critics]
+        return self.given(self.inputs(observation), index), amounts
 
     def q_values(self, inputs: Inputs, *action: Array) -> PerSample:
         index, amounts = self.actions.split(*action)
@@ -119,7 +117,8 @@ class MixedActorCritic(LambdaActorCritic):
 
     def act(self, model: Any, observation: Observation, mask: Mask, how: Exploration) -> Acted:
         inputs = model.inputs(observation)
-        epsilon = jnp.maximum(how.epsilon, self.redrawn * self.boldness(len(how.noise)).clip(0, 1))
+        chance = self.extra_noise(model, len(how.noise)).clip(0, 1)
+        epsilon = jnp.maximum(how.epsilon, self.redrawn * chance)
         index = model.pick(inputs, mask, epsilon, how.noise[:, 2 * self.size :])
         acted = self.explore(model, model.given(inputs, index), how)
         return acted._replace(action=model.actions.joined(index, acted.action))

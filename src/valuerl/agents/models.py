@@ -321,8 +321,12 @@ class BoxModel(Model):
         return Valuation(self.combined([one.centred for one in each]), each[0].steps_left)
 
     def judgements(self, observation: Observation, action: Array) -> list[Valuation]:
-        inputs = self.inputs(observation)
-        return [self.judged_by(critic, inputs, action) for critic in self.critics]
+        decision = self.decision(observation, action)
+        return [self.judged_by(critic, *decision) for critic in self.critics]
+
+    def decision(self, observation: Observation, action: Array) -> tuple[Inputs, Actions]:
+        """What was known when the Box's action was chosen, and that action."""
+        return self.inputs(observation), action
 
     def combined(self, values: list[Float[Array, " batch"]]) -> Float[Array, " batch"]:
         return lowest(values)

@@ -137,7 +137,8 @@ class Learner:
     def lesson(self, replay: Replay, dealt: Any, index: Array) -> Lesson:
         slots, real, target = jax.tree.map(lambda x: x[index], dealt)
         decisions = decisions_in(self.ring, replay.rows, slots, self.run)
-        return Lesson(*decisions, _weight_of(real), target)
+        after, _ = self.ring.state(replay.rows, self.ring.shift(slots, 1), self.run)
+        return Lesson(*decisions, _weight_of(real), target, after)
 
     def _rewarded(self, state: State, window: Window) -> Window:
         return replace(window, reward=self.algorithm.rewards(state, window))
