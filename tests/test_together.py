@@ -17,6 +17,7 @@ from valuerl.runs.assignments import assign_new, assign_stored
 from valuerl.runs.loop import run_together
 from valuerl.runs.plan import plan_new
 from valuerl.runs.runner import Runner
+from valuerl.runs.scorer import Scorer
 from valuerl.storage import checkpoint
 from valuerl.storage.files import read_arrays
 from valuerl.storage.folder import RunFolder
@@ -184,11 +185,11 @@ def test_a_study_trains_different_games_together_as_they_train_alone(lone_games,
 
 def test_training_goes_on_past_an_evaluation_and_a_checkpoint_keeps_it(lone_games, monkeypatch):
     """One run's first evaluation lasts until that run has stopped, rounds later."""
-    play, count_round, stopped = Runner._play, Runner.count_round, threading.Event()
+    play, count_round, stopped = Scorer._play, Runner.count_round, threading.Event()
 
-    def slow(runner, evaluator, model):
+    def slow(scorer, model):
         assert model.architecture.spaces.actions.size == 9 or stopped.wait(60)
-        return play(runner, evaluator, model)
+        return play(scorer, model)
 
     def failing(runner):
         if runner.trainee.place == 0 and runner.steps > 64:
@@ -197,7 +198,7 @@ def test_training_goes_on_past_an_evaluation_and_a_checkpoint_keeps_it(lone_game
         count_round(runner)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "_play", slow)
+        patch.setattr(Scorer, "_play", slow)
         patch.setattr(Runner, "count_round", failing)
         failed, sound = together(GAMES, ATARI)
     assert isinstance(failed, ZeroDivisionError) and sound is None and not log("0", "evaluations")

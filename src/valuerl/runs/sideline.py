@@ -2,20 +2,10 @@
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-from valuerl.agents.models import Model
 from valuerl.runs.assignments import Assignment
 from valuerl.runtime import has_accelerator, on_this_device
-
-
-class Unscored(NamedTuple):
-    """An evaluation that has fallen due. Until it is over, checkpoints hold it."""
-
-    model: Model
-    step: int
-    scheduled_step: int
-    seconds: float
 
 
 def has_sideline(assignment: Assignment, runs: int) -> bool:
