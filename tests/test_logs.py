@@ -16,12 +16,14 @@ from test_memory import policy_for
 
 import valuerl
 from valuerl import UsageError
+from valuerl.agents.learning import State
 from valuerl.data.reading import read_log
 from valuerl.evaluation.baselines import on_logged_states
 from valuerl.evaluation.estimate import Holdout, Unsupported, estimate, hold_out
 from valuerl.runs.plan import plan_new
 from valuerl.settings.schema import Settings
 from valuerl.storage.files import read_arrays
+from valuerl.training.warm_start import with_weights
 
 BRIEF = {"steps": 1500, "hidden": (16,), "batch_size": 64, "learning_rate": 0.01}
 STORED = [x.parent for x in sorted(Path(__file__).parent.glob("fixtures/format-*/*/run.json"))]
@@ -302,6 +304,20 @@ def test_init_begins_with_the_stored_policy_and_leaves_its_run_alone(env):
         train(env, init="old", hidden=[8])
     with pytest.raises(UsageError, match="doesn't fit Acrobot"):
         train("Acrobot-v1", init="old")
+
+
+@pytest.mark.parametrize("forecasts", [(0, 4), (4, 0)])
+def test_init_keeps_the_values_whether_or_not_the_critics_forecast(forecasts):
+    """awac's critics don't, and lambda-ac's do."""
+    rng = np.random.default_rng(0)
+    stored, fresh = (
+        plan_new("Pendulum-v1", {"forecast": x}, may_step=False).algorithm.create_model(rng)
+        for x in forecasts
+    )
+    model = with_weights(State(fresh, (), None), stored).model
+    for ours, theirs in zip(model.critics, stored.critics, strict=True):
+        assert ours.output.weight.shape == fresh.critics[0].output.weight.shape
+        assert (ours.output.weight[:, [0, -1]] == theirs.output.weight[:, [0, -1]]).all()
 
 
 @pytest.mark.parametrize("run", STORED, ids=lambda run: f"{run.parent.name}-{run.name}")

@@ -2,16 +2,19 @@
 
 import math
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
+
+import jax
+import numpy as np
 
 from valuerl.agents.learning import State
-from valuerl.agents.models import Model
+from valuerl.agents.models import Architecture, Model
 from valuerl.errors import UsageError
 from valuerl.networks.pytree import by_name, from_named, misfit, to_named
 
 # The parts of an architecture that say nothing of what the weights mean.
 FREE = {"family", "spaces", "observation_space", "network", "epsilon", "critics", "threshold"}
-FREE |= {"caution", "memory_size", "clip_rewards", "learned_alpha"}
+FREE |= {"caution", "memory_size", "clip_rewards", "learned_alpha", "forecasts"}
 
 
 def with_weights(state: State, stored: Model) -> State:
@@ -20,7 +23,7 @@ def with_weights(state: State, stored: Model) -> State:
     for name in sorted({x.name for x in fields(old)} - FREE):
         if (before := getattr(old, name)) != (now := getattr(new, name, None)):
             raise UsageError(f"init needs {name} as the policy has it: {before}, not {now}.")
-    arrays, fresh = to_named(stored), by_name(state.model)
+    arrays, fresh = to_named(_with_forecasts(stored, new)), by_name(state.model)
 
     def origin(name: str) -> str:
         return re.sub(r"^critics\.(\d+)", lambda x: f"critics.{int(x[1]) % old.critics}", name)
@@ -32,6 +35,20 @@ def with_weights(state: State, stored: Model) -> State:
     twins = {id(getattr(state.model, x)): getattr(model, x) for x in state.model.trained()}
     extra = None if state.extra is None else twins.get(id(state.extra), state.extra)
     return State(model, state.targets and model.critics, state.optimizer, extra)
+
+
+def _with_forecasts(stored: Model, new: Architecture) -> Model:
+    """The outputs after a critic's value only help it learn, so they can go, or begin at zero."""
+    before, now = (getattr(a, "forecasts", 0) for a in (stored.architecture, new))
+    if before == now:
+        return stored
+
+    def resized(weights: np.ndarray) -> np.ndarray:
+        value, _, steps_left = np.split(np.asarray(weights), [1, 1 + before], 1)
+        return np.concatenate([value, np.zeros((len(value), now), value.dtype), steps_left], 1)
+
+    critics = (replace(x, output=jax.tree.map(resized, x.output)) for x in stored.critics)
+    return replace(stored, critics=tuple(critics))
 
 
 def lengths_behind(stored: Model, gamma: float) -> tuple[int | None, int]:
