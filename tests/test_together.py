@@ -25,6 +25,7 @@ from valuerl.studies import local
 from valuerl.studies.sharing import Machine
 from valuerl.training import run_replay
 from valuerl.training.learner import Learner
+from valuerl.training.padding import can_pad
 from valuerl.training.trainee import Trainee, collect
 from valuerl.training.trainer import Trainer
 
@@ -165,6 +166,22 @@ def test_one_runs_nan_stops_no_other(monkeypatch):
     assert sound is None and "NaN or infinite" in str(diverged)
     assert_alike("0", train(PUSHES[0], SHORT))
     assert np.isfinite(q_values("1")).all()
+
+
+def test_an_error_in_the_shared_call_is_every_runs_and_passes_for_no_nan(monkeypatch):
+    def overfilling(*_):
+        raise MemoryError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(Learner, "store_and_learn", overfilling)
+    monkeypatch.setattr("valuerl.training.trainer.has_accelerator", lambda: True)  # In a thread.
+    errors = together(PUSHES, SHORT | {"overlap": True})
+    assert [type(error) for error in errors] == [MemoryError, MemoryError]
+
+
+def test_bcq_is_never_padded():
+    """Its imitator would count the padding among the log's actions."""
+    plans = (plan_new(PUSHES[0], {"algo": algo}, may_step=False) for algo in ("dqn", "bcq"))
+    assert [can_pad(plan.algorithm) for plan in plans] == [True, False]
 
 
 @pytest.fixture(scope="module")

@@ -124,6 +124,10 @@ class BCQ(QLearning):
         return True
 
     @property
+    def can_pad(self) -> bool:
+        return False  # Its imitator has an output for each action too, and no mask.
+
+    @property
     def keeps_centre(self) -> bool:
         return self.settings.trace > 0
 

@@ -66,6 +66,7 @@ class Trainer:
         threaded = algorithm.settings.overlap and (len(usable_cores()) > 1 or has_accelerator())
         self._thread = closing.enter_context(ThreadPoolExecutor(1)) if threaded else None
         self._under_way: tuple[Callable[[], Any], Mapping[int, Work]] | None = None
+        self._failure: Exception | None = None  # Of the call that learns, and so of every run.
 
     def put(self, run: int, agent: State, older_model: Model) -> None:
         others = None if self.state.agent is None else self.state[:2]
@@ -91,11 +92,18 @@ class Trainer:
 
     def settle(self) -> None:
         """Wait for the updates in flight. Call this before reading the agent or the replay."""
+        if self._failure:
+            raise self._failure
         under_way, self._under_way = self._under_way, None
         if under_way:
             result, work = under_way
-            agent, replay, sums = result()
-            self.state, sums = self.state._replace(agent=agent, replay=replay), np.asarray(sums)
+            try:
+                agent, replay, sums = result()
+                sums = np.asarray(sums)  # A GPU's error may show only here.
+            except Exception as error:
+                self._failure = error
+                raise
+            self.state = self.state._replace(agent=agent, replay=replay)
             for run, share in work.items():
                 share.on_done(self.axis.pick(sums, run))
 
