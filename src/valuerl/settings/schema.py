@@ -88,11 +88,11 @@ class Settings(BaseModel):
     steps_cap: Count = _setting(
         0, "Common", "The budget doubles while the run improves, up to this; 0 keeps it fixed."
     )
+    seed: Seed = _setting(0, "Common", "The same seed gives the same run on one machine.")
+
     patience: Count = _setting(
         0, "Run", "Below this, the budget also doubles if the run has learned nothing yet."
     )
-    seed: Seed = _setting(0, "Common", "The same seed gives the same run on one machine.")
-
     eval_every: Count = _setting(0, "Run", "Steps between evaluations; 0 for none.")
     eval_episodes: Size = _setting(1, "Run", "Episodes in each evaluation.", le=100_000)
     final_episodes: Count = _setting(
