@@ -132,3 +132,11 @@ def test_a_rare_dim_pixel_outshines_a_bright_one_that_blinks():
     images[0, 0, 0], images[::2, 0, 1], images[:, 0, 2] = 0.3, 1, 0.5
     ball, score, wall = np.ravel(PixelScaler.create(1, 3, 1).updated(images)(images[:1]))
     assert (ball, score, wall) == approx((0.3 / (0.0095 + 0.015), 0.5 / 0.515, 0), rel=0.01)
+
+
+@pytest.mark.parametrize("rows", [28, 48, 56, 96, 248])
+def test_a_constant_reward_has_no_deviation_however_the_sums_round(rows):
+    rewards, real = np.full(rows + 8, -1, "f4"), np.arange(rows + 8) >= 8
+    horizon = Horizon(np.float32(100), np.float32(0))
+    units = jax.jit(RewardUnits.updated)(RewardUnits.create(), rewards, real, horizon)
+    assert (units.deviation, units.scale, units.centred) == (0, 1, False)

@@ -214,6 +214,10 @@ class RewardUnits:
         count = self.count + real.sum()
         moments = merged_moments(self.mean, self.deviation, rewards, real / count.clip(1))
         mean, deviation = (moment[0] for moment in moments)
+        # The first rows' shares may add up to just under 1, which would give a constant a spread.
+        first = rewards[real.argmax()]
+        is_constant = (self.count == 0) & real.any() & ((rewards == first) | ~real).all()
+        mean, deviation = jnp.where(is_constant, first, mean), jnp.where(is_constant, 0, deviation)
         # A reward that never varies is a cost of time. Left in, it draws the agent to new states.
         centred = (horizon.steps > 0) & (deviation > 0)
         centre = jnp.where(centred, jnp.where(self.centred, self.centre, mean), 0)
