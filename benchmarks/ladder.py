@@ -26,7 +26,7 @@ class Rung(NamedTuple):
     peer_seeds: int = 0  # That the peer really climbs.
     peer_cap: int = 0  # The steps after which such a seed is given up.
     flags: tuple = ()
-    seeds: range = range(900, 905)
+    seeds: range = range(910, 915)
     cap: int = 1_024_000  # A seed is then given up. It changes nothing before that.
     goes_on: bool = False  # Past the score, to see whether it collapses.
 
@@ -41,7 +41,7 @@ RUNGS = {
     ),
     "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000, goes_on=True),
     "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000, cap=1_536_000, goes_on=True),
-    "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000, goes_on=True),
+    "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000, seeds=range(900, 905), goes_on=True),
     "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000, goes_on=True),
     "pong": Rung(
         "ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=range(800, 803)
@@ -62,11 +62,11 @@ class Climb:
     brief: bool = False  # Then the peer is only timed, and its climbs count if they are there.
 
     def seeds(self):
-        """A rung is given up if its first two seeds miss."""
+        """A rung is given up once two seeds have missed."""
         runs = []
         for seed in self.rung.seeds:
             runs.append(self._kept(seed, lambda seed=seed: self._climb(seed)))
-            if len(runs) == 2 and not any(map(self.reaches, runs)):
+            if sum(not self.reaches(run) for run in runs) == 2:
                 break
         return runs
 

@@ -42,7 +42,7 @@ from valuerl.settings.schema import Positive, Real, Weight, setting
 
 ALPHA_RATE = 2e-3  # The most that one of the actor's updates changes log α.
 RECENCY = 10  # The policy averages about the last 1/this of the actor's updates.
-BOLDER = 2.5  # A bold run's exploration noise, actor rate and τ are this much larger.
+BOLDER = 2.5  # A bold run's exploration noise and τ are this much larger.
 STRICTER = 12  # And its traces' tolerance is this much smaller.
 MOST_FORECAST = 64  # Inputs. More would cost as much as a layer, and crowd the value out.
 
@@ -107,7 +107,9 @@ class AveragedActorCritic(GaussianActorCritic):
 
 class LambdaActorCritic(DelayedActorCritic):
     target_entropy: Real = setting(0.0, "What α aims at. Default: −1 for each dimension.")
-    actor_rate: Positive = setting(0.08, "The actor's learning rate, as a share of the critics'.")
+    actor_rate: Positive = setting(
+        0.25, "The actor's share of the learning rate. Default: 8 / inputs, from 0.08 to 0.25."
+    )
     exploration_noise: Weight = setting(
         0.3,
         "More noise on the last environment's actions. The others get less, and the first none.",
@@ -153,7 +155,9 @@ class LambdaActorCritic(DelayedActorCritic):
         steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps)
         steps *= 2 if self.width > 200 else 1
         ratio = {"steps_per_update": steps, "round_steps": 32 * steps}
-        return ratio | {"target_entropy": -self.size}
+        # Each weight moves at the optimiser's pace, so with more inputs an action moves further.
+        actor_rate = min(0.25, max(0.08, 8 / self.width))
+        return ratio | {"target_entropy": -self.size, "actor_rate": actor_rate}
 
     @property
     def size(self) -> int:
@@ -296,8 +300,7 @@ class LambdaActorCritic(DelayedActorCritic):
 
     def update_actor(self, state: State, batch: Any, now: Now) -> State:
         turn, critic = now.number // self.policy_delay, self.guide(state.model, now)
-        pace = self.if_bold(state.model, BOLDER, 1)
-        slower = now._replace(learning_rate=pace * self.actor_rate * now.learning_rate)
+        slower = now._replace(learning_rate=self.actor_rate * now.learning_rate)
         state, entropy = self.step(
             state, "explorer", lambda model: self.actor_loss(model, critic, batch, now), slower
         )
@@ -307,5 +310,5 @@ class LambdaActorCritic(DelayedActorCritic):
             actor=blended(model.actor, model.explorer, RECENCY / (turn + RECENCY)),
             log_alpha=model.log_alpha + ALPHA_RATE * (4 * shortfall).clip(-1, 1),
         )
-        targets = self.followed(state.targets, model.critics, now, pace)
+        targets = self.followed(state.targets, model.critics, now, self.if_bold(model, BOLDER, 1))
         return state._replace(model=model, targets=targets)

@@ -190,7 +190,8 @@ def _open_ended(given: Recipe, kind: Kind) -> Recipe:
     recipe = recipes.OPEN_ENDED[kind]
     steps = max(recipe["steps"], 4 * given.get("warmup_steps", 0))
     cap = given.get("steps_cap") or max(recipe["steps_cap"], steps)
-    return recipe | {"steps": min(steps, cap), "steps_cap": cap, "patience": 4 * steps}
+    patience = 0 if given.get("init") else 4 * steps  # A warm start may have nothing to learn.
+    return recipe | {"steps": min(steps, cap), "steps_cap": cap, "patience": patience}
 
 
 def _without(values: Recipe, names: Collection[str]) -> Recipe:
