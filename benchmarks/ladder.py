@@ -26,23 +26,29 @@ class Rung(NamedTuple):
     peer_seeds: int = 0  # That the peer really climbs.
     peer_cap: int = 0  # The steps after which such a seed is given up.
     flags: tuple = ()
-    seeds: range = range(910, 915)
+    seeds: range = range(800, 805)
     cap: int = 1_024_000  # A seed is then given up. It changes nothing before that.
     goes_on: bool = False  # Past the score, to see whether it collapses.
 
 
 RUNGS = {
-    "lander": Rung(
-        "LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000, seeds=range(800, 805)
-    ),
+    "lander": Rung("LunarLander-v3", 200, "dqn", 100_000, peer_seeds=3, peer_cap=100_000),
     "bipedal": Rung("BipedalWalker-v3", 298, "sac", 500_000, peer_seeds=1, peer_cap=300_000),
     "hopper": Rung(
         "Hopper-v5", 2_800, "sac", 1_000_000, peer_seeds=1, peer_cap=300_000, goes_on=True
     ),
     "walker": Rung("Walker2d-v5", 4_500, "sac", 1_000_000, goes_on=True),
-    "cheetah": Rung("HalfCheetah-v5", 11_300, "sac", 1_000_000, cap=1_536_000, goes_on=True),
+    "cheetah": Rung(
+        "HalfCheetah-v5",
+        11_300,
+        "sac",
+        1_000_000,
+        cap=1_536_000,
+        seeds=range(910, 915),
+        goes_on=True,
+    ),
     "ant": Rung("Ant-v5", 4_600, "sac", 1_000_000, seeds=range(900, 905), goes_on=True),
-    "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000, goes_on=True),
+    "humanoid": Rung("Humanoid-v5", 4_800, "sac", 1_000_000, seeds=range(910, 915), goes_on=True),
     "pong": Rung(
         "ALE/Pong-v5", 18, "dqn", 1_500_000, flags=("--sticky-actions", 0), seeds=range(800, 803)
     ),
@@ -123,7 +129,7 @@ class Climb:
             f"{self.rung.score:,}",
             f"{sum(map(self.reaches, runs))} of {len(runs)}",
             f"{steps[0]:,}k to {steps[-1]:,}k",
-            " ".join(f"{run['last_of_best']:.0%}" for run in runs if self.rung.goes_on),
+            " ".join(f"{run['last_of_best']:.0%}" for run in runs if "last_of_best" in run),
         ]
         if ratio:
             cells += f"{seconds:,.1f} s", f"{ratio * seconds:,.0f} s", f"{ratio:.0f}×, {kind}"

@@ -62,20 +62,20 @@ def test_lucky_episodes_are_no_improvement():
 
 
 def test_a_run_that_has_learned_nothing_gets_four_times_its_first_budget():
-    assert settings().patience == 4 * settings().steps
+    assert settings().patient_steps == 4 * settings().steps
     flat, noise, risen = {1000: [5], 4000: [5]}, [-3, 3] * 20, {1: [-9] * 20, 900: [5] * 50}
     unlearned = {500: noise, 3500: noise} | {3600: [3]}
     assert budget.deserves_more(
-        settings(steps=4000, steps_cap=10**6, patience=8000), flat, unlearned
+        settings(steps=4000, steps_cap=10**6, patient_steps=8000), flat, unlearned
     )
     assert not budget.deserves_more(
-        settings(steps=4000, steps_cap=10**6, patience=8000), flat, risen
+        settings(steps=4000, steps_cap=10**6, patient_steps=8000), flat, risen
     )
     assert not budget.deserves_more(
-        settings(steps=8000, steps_cap=10**6, patience=8000), flat, unlearned
+        settings(steps=8000, steps_cap=10**6, patient_steps=8000), flat, unlearned
     )
     never_paid = partial(Table, [[(0, None)] * 2])
-    assert train(never_paid, GROWING, patience=400).settings["steps"] == 400
+    assert train(never_paid, GROWING, patient_steps=400).settings["steps"] == 400
 
 
 def test_a_run_that_stops_improving_ends():

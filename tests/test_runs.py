@@ -78,6 +78,7 @@ def test_seeds_share_their_scheduled_steps():
     runs = [train("CartPole-v1", seed=seed, log_every=5) for seed in (0, 1)]
     first, second = ([row["scheduled_step"] for row in log(run, "training")] for run in runs)
     assert first == second
+    assert first[-2:] == ["560", "600"]  # A round can pass both 595 and 600.
 
 
 def test_tensorboard_logs():

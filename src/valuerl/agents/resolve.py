@@ -190,8 +190,8 @@ def _open_ended(given: Recipe, kind: Kind) -> Recipe:
     recipe = recipes.OPEN_ENDED[kind]
     steps = max(recipe["steps"], 4 * given.get("warmup_steps", 0))
     cap = given.get("steps_cap") or max(recipe["steps_cap"], steps)
-    patience = 0 if given.get("init") else 4 * steps  # A warm start may have nothing to learn.
-    return recipe | {"steps": min(steps, cap), "steps_cap": cap, "patience": patience}
+    patient_steps = 0 if given.get("init") else 4 * steps  # A warm start may have nothing to learn.
+    return recipe | {"steps": min(steps, cap), "steps_cap": cap, "patient_steps": patient_steps}
 
 
 def _without(values: Recipe, names: Collection[str]) -> Recipe:
@@ -249,7 +249,7 @@ def _shared_conditions(algorithm: Algorithm, task: Task) -> Iterator[Condition]:
     yield "trace favor_recent", not s.prioritized, "without prioritized replay"
     yield "damp_spikes", s.normalize, "with normalize"
     yield "steps_cap", s.eval_every > 0, "with evaluations, which tell whether the run improves"
-    yield "patience", s.steps_cap > 0, "with steps_cap"
+    yield "patient_steps", s.steps_cap > 0, "with steps_cap"
     yield "center_rewards", s.scale_rewards, "with scale_rewards"
     yield "priority_exponent importance_exponent", s.prioritized, "with prioritized replay"
     yield (

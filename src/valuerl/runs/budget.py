@@ -27,7 +27,7 @@ def doubled(s: Resolved) -> Resolved:
 
 def deserves_more(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
     """A flat curve is a plateau only once it has risen. Before that, it may be a slow start."""
-    is_early = s.steps < s.patience and not _has_learned(episodes)
+    is_early = s.steps < s.patient_steps and not _has_learned(episodes)
     return is_early or still_improves(s, evaluations, episodes)
 
 

@@ -140,8 +140,11 @@ class Runner:
         ledger.emit(Measured(*moment, clock.updates, totals.episodes, means))
 
     def _is_due(self, last: int, period: int) -> bool:
-        period = self._at_least_a_round(period)
-        return self.steps // period > last // period or (self._ledger.is_over and self.steps > last)
+        if self._ledger.is_over:
+            return self.steps > last
+        s, step = self._ledger.settings, self._scheduled_step(period)
+        # A step within a round of the end is left out, since some seeds would pass both at once.
+        return last < step <= s.steps - s.round_length * s.num_envs
 
     def _scheduled_step(self, period: int) -> int:
         """The one that this step stands for, which is the same for every seed."""

@@ -90,7 +90,7 @@ class Settings(BaseModel):
     )
     seed: Seed = _setting(0, "Common", "The same seed gives the same run on one machine.")
 
-    patience: Count = _setting(
+    patient_steps: Count = _setting(
         0, "Run", "Below this, the budget also doubles if the run has learned nothing yet."
     )
     eval_every: Count = _setting(0, "Run", "Steps between evaluations; 0 for none.")
