@@ -61,6 +61,16 @@ def test_lucky_episodes_are_no_improvement():
     assert not budget.still_improves(settings(steps=4000), lucky, flat)
 
 
+def test_a_steady_rise_counts_though_a_few_episodes_make_all_of_it():
+    def curve(*gains):
+        return {1000 * i: [-9, -9, -9, -9, gain - 9] for i, gain in enumerate(gains, 1)}
+
+    s = settings(steps=8000)
+    assert budget.still_improves(s, curve(0, 2, 5, 11, 13, 16, 18, 21), {})
+    assert not budget.still_improves(s, curve(0, 2, 5, 11, 13, 9, 18, 21), {})
+    assert not budget.still_improves(s, curve(0, 2, 5, 11, 11.1, 11.2, 11.3, 11.4), {})
+
+
 def test_a_run_that_has_learned_nothing_gets_four_times_its_first_budget():
     assert settings().patient_steps == 4 * settings().steps
     flat, noise, risen = {1000: [5], 4000: [5]}, [-3, 3] * 20, {1: [-9] * 20, 900: [5] * 50}

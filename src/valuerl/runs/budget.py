@@ -10,6 +10,7 @@ from valuerl.settings.schema import Resolved
 
 NOTABLE = 0.05  # The least gain that earns a longer run, as a share of all that it has gained.
 FIRST_EPISODES = 20
+UNLIKELY = 1 / 40  # As a gain of two standard errors is, by luck alone.
 Curve = Mapping[int, Sequence[float]]  # Returns, by the step at which they were seen.
 
 
@@ -58,7 +59,7 @@ def still_improves(s: Resolved, evaluations: Curve, episodes: Curve) -> bool:
 
 
 def _rises(curve: Curve, split: float, paired: bool) -> bool:
-    """From the best before the split to the best after it, and by two standard errors."""
+    """From the best before the split to the best after it, and by more than luck explains."""
     halves = [[x for step, x in curve.items() if (step > split) == late] for late in (False, True)]
     if not all(halves):
         return False
@@ -68,4 +69,11 @@ def _rises(curve: Curve, split: float, paired: bool) -> bool:
         error = standard_error([b - a for a, b in zip(earlier, later, strict=True)])
     else:
         error = math.hypot(standard_error(earlier), standard_error(later))
-    return fmean(later) - fmean(earlier) > max(NOTABLE * gained, 2 * error)
+    gain = fmean(later) - fmean(earlier)
+    return gain > NOTABLE * gained and (gain > 2 * error or _lie_apart(*halves))
+
+
+def _lie_apart(earlier: list[Sequence[float]], later: list[Sequence[float]]) -> bool:
+    """Whether all the later points beat all the earlier. A few uneven episodes hide such a rise."""
+    by_luck = 1 / math.comb(len(earlier) + len(later), len(later))
+    return by_luck <= UNLIKELY and min(map(fmean, later)) > max(map(fmean, earlier))
