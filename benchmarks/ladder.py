@@ -26,7 +26,7 @@ class Rung(NamedTuple):
     peer_seeds: int = 0  # That the peer really climbs.
     peer_cap: int = 0  # The steps after which such a seed is given up.
     flags: tuple = ()
-    seeds: range = range(800, 805)
+    seeds: range = range(920, 925)
     cap: int = 1_024_000  # A seed is then given up. It changes nothing before that.
     goes_on: bool = False  # Past the score, to see whether it collapses.
 
