@@ -16,7 +16,8 @@ from test_answers import untrained
 
 import valuerl
 from valuerl.envs import trial
-from valuerl.runs.plan import plan_new, plan_stored
+from valuerl.runs.plan import plan_new
+from valuerl.runs.resuming import plan_stored
 from valuerl.storage.folder import RunFolder
 from valuerl.studies.file import read_study
 from valuerl.studies.jobs import plan_jobs

@@ -14,7 +14,8 @@ import valuerl
 from valuerl.cli.options import parse_wrappers
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.policy import Policy
-from valuerl.runs.plan import plan_new, plan_stored
+from valuerl.runs.plan import plan_new
+from valuerl.runs.resuming import plan_stored
 from valuerl.settings.schema import Settings
 from valuerl.storage.folder import RunFolder
 from valuerl.studies.file import read_study

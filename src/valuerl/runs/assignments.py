@@ -15,8 +15,9 @@ from valuerl.errors import UsageError
 from valuerl.figures import counted
 from valuerl.runs.device import lacks_its_gpu, on_device
 from valuerl.runs.events import Callback
-from valuerl.runs.plan import Plan, plan_new, plan_stored
+from valuerl.runs.plan import Plan, plan_new
 from valuerl.runs.progress import Display, display_for
+from valuerl.runs.resuming import plan_stored
 from valuerl.storage.checkpoint import Checkpoints
 from valuerl.storage.files import Damaged
 from valuerl.storage.folder import PathLike, RunFolder, locked

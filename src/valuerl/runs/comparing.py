@@ -6,7 +6,6 @@ from typing import Any
 
 from valuerl.evaluation.baselines import Baseline, find_baseline, on_logged_states
 from valuerl.evaluation.estimate import estimate
-from valuerl.evaluation.playing import MOST_SLOTS
 from valuerl.evaluation.scores import Evaluation
 from valuerl.imports import reference_of
 from valuerl.policy import Policy
@@ -24,9 +23,8 @@ def comparisons(
         baseline = (reference_of(plan.baseline), act) if plan.baseline else None
         entries["estimate"] = estimate(policy, plan.holdout, baseline)
     if plan.baseline and final and source:
-        slots, workers = (1, 0) if source.instance else (s.eval_episodes, s.env_workers)
         scores = Baseline.of(plan.baseline, policy.spaces, plan.conditions).evaluate(
-            source, min(slots, MOST_SLOTS), workers, s.final_episodes, s.seed, Stream.FINAL, poll
+            source, *plan.eval_slots_and_workers, s.final_episodes, s.seed, Stream.FINAL, poll
         )
         entries["baseline"] = final.against(scores)
     return entries

@@ -1,6 +1,6 @@
 """Checking everything about a run before anything is written."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,9 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from valuerl.agents.algorithm import Algorithm
-from valuerl.agents.catalog import Algo, built_in, find_algorithm, name_of
+from valuerl.agents.catalog import find_algorithm
 from valuerl.agents.models import Model
-from valuerl.agents.optimizers import by_optax_name
 from valuerl.agents.resolve import Code, Task, bind, check_given, resolve
 from valuerl.data.log import Log
 from valuerl.envs.base import Source
@@ -24,27 +23,18 @@ from valuerl.envs.trial import (
     shares_state,
     with_origins,
 )
-from valuerl.envs.wrapping import check_stored_wrappers
 from valuerl.errors import UsageError
 from valuerl.evaluation.api import check_fit
 from valuerl.evaluation.baselines import Baseline, find_baseline, on_logged_states
 from valuerl.evaluation.estimate import Holdout, Unsupported, hold_out, why_no_estimate
 from valuerl.evaluation.playing import MOST_SLOTS
-from valuerl.imports import (
-    check_stored_reference,
-    find_code,
-    find_stored_code,
-    import_extra,
-    short_name,
-)
-from valuerl.policy import Conditions, stored_conditions
-from valuerl.runs.budget import lengthened
+from valuerl.imports import find_code, import_extra
+from valuerl.policy import Conditions
 from valuerl.runs.head_start import (
     Start,
     begin_with,
     check_weights,
     describe_log,
-    log_again,
     log_of,
     name_of_log,
     with_head_start,
@@ -52,12 +42,10 @@ from valuerl.runs.head_start import (
 from valuerl.runs.rehearsal import rehearse
 from valuerl.seeds import Stream
 from valuerl.settings import recipes
-from valuerl.settings.environment import wrappings
 from valuerl.settings.recipes import Recipe
-from valuerl.settings.schema import Settings, validate
 from valuerl.spaces.described import Spaces
 from valuerl.spaces.portable import as_text
-from valuerl.storage.folder import Record, RunFolder, package_versions
+from valuerl.storage.folder import Record, package_versions
 from valuerl.training.learner import Learner
 
 
@@ -83,6 +71,12 @@ class Plan:
     @property
     def replay_bytes(self) -> int:
         return self.learner.ring.nbytes
+
+    @property
+    def eval_slots_and_workers(self) -> tuple[int, int]:
+        s, source = self.record.settings, self.eval_source
+        is_instance = source and source.instance
+        return (1, 0) if is_instance else (min(s.eval_episodes, MOST_SLOTS), s.env_workers)
 
     @property
     def conditions(self) -> Conditions:
@@ -128,7 +122,7 @@ def plan_new(
     options = chosen.get("env_kwargs"), chosen.get("sticky_actions"), given.get("wrappers")
     source = find_source(env, chosen.get("simulator"), *options)
     spaces = source.describe()
-    eval_source = _eval_source(source, eval_env, spaces, *options)
+    eval_source = find_eval_source(source, eval_env, spaces, *options)
     if explicit.get("offline"):
         eval_source = eval_source or source
     if start:
@@ -143,7 +137,7 @@ def plan_new(
     if eval_source is None:
         explicit = {"eval_every": 0, **explicit}
     traits = bool(source.instance), type(source) is Source
-    task = Task(spaces, _space_text(source, code), defaults, *traits)
+    task = Task(spaces, space_text(source, spaces, code), defaults, *traits)
     task = with_head_start(task, explicit, log, start)
     algorithm, ignored = resolve(explicit, task, code, optional)
     warnings = tuple(_trial(source, eval_source, algorithm, may_step))
@@ -161,8 +155,8 @@ def plan_new(
         spaces=task.spaces,
         versions=package_versions(),
     )
-    plan = _checked(Plan(record, algorithm, code, source, eval_source, warnings, ignored))
-    return _readied(plan, log, start, given.get("baseline"), may_step)
+    plan = Plan(record, algorithm, code, source, eval_source, warnings, ignored)
+    return readied(plan, log, start, given.get("baseline"), may_step)
 
 
 def _plan_from_the_log_alone(
@@ -177,7 +171,7 @@ def _plan_from_the_log_alone(
         raise UsageError("To score a log's policy, give the environment as env, with offline=True.")
     log = log_of(given, explicit, start.fitted(None, "") if start else None)
     assert log is not None
-    task = Task(log.spaces, _log_space_text(log.spaces, code), takes_workers=False, has_env=False)
+    task = Task(log.spaces, space_text(None, log.spaces, code), takes_workers=False, has_env=False)
     task = with_head_start(task, explicit, log, start)
     algorithm, ignored = resolve(explicit, task, code, optional)
     record = Record(
@@ -190,15 +184,19 @@ def _plan_from_the_log_alone(
         spaces=log.spaces,
         versions=package_versions(),
     )
-    plan = _checked(Plan(record, algorithm, code, None, None, (), ignored))
-    return _readied(plan, log, start, given.get("baseline"), may_step=True)
+    plan = Plan(record, algorithm, code, None, None, (), ignored)
+    return readied(plan, log, start, given.get("baseline"), may_step=True)
 
 
-def _readied(
+def readied(
     plan: Plan, log: Log | None, start: Start | None, baseline: Any, may_step: bool
 ) -> Plan:
     """With the log, the first weights and the baseline, once each is known to serve."""
     record, s, holdout = plan.record, plan.record.settings, None
+    if plan.eval_source is None and (s.eval_every or s.final_episodes):
+        raise UsageError("To evaluate while training on an instance, pass a second one: eval_env=.")
+    if s.tensorboard:
+        import_extra("tensorboardX", "tensorboard")
     digest, about = (log.digest, describe_log(log)) if log else (None, "")
     if log and log.spaces.actions != (actions := plan.algorithm.spaces.actions):
         log = replace(log, action=actions.from_env(log.spaces.actions.to_env(log.action)))
@@ -225,104 +223,13 @@ def _readied(
     return replace(plan, record=record, baseline=baseline)
 
 
-def plan_stored(
-    folder: RunFolder,
-    steps: int | None = None,
-    env: EnvLike | None = None,
-    eval_env: EnvLike | None = None,
-    algo: Algo | None = None,
-    wrappers: Sequence[Any] | None = None,
-    network: Any = None,
-    optimizer: Any = None,
-    data: Any = None,
-    baseline: Any = None,
-) -> Plan:
-    record = folder.record()
-    s = record.settings
-    if steps is not None:
-        s = lengthened(s, validate(Settings, {"steps": steps}).steps)
-        s = s.model_copy(update={"steps_cap": 0}) if s.steps_cap else s
-    if s.builds_on == recipes.BASELINE:
-        raise UsageError(f"{folder.path} holds a baseline's scores, and has nothing to train.")
-    record = record.model_copy(update={"settings": s})
-    if not record.has_env:
-        if env is not None or eval_env is not None:
-            raise UsageError("This run has only its log. To score it, use evaluate with env.")
-        code = _stored_code(folder, algo, network, optimizer)
-        task = Task(record.spaces, _log_space_text(record.spaces, code))
-        algorithm = bind(code.algo or built_in(s.builds_on), s.in_use(), task, code)
-        return _resumed(Plan(record, algorithm, code, None, None), folder, data, baseline)
-    if env is None:
-        if record.env is None:
-            raise UsageError("This run trained on a function or an instance. Pass env= again.")
-        check_stored_reference(env := record.env, folder.path, "env")
-    if record.has_eval_env and eval_env is None:
-        raise UsageError("This run has an evaluation environment of its own. Pass eval_env= again.")
-    code = _stored_code(folder, algo, network, optimizer)
-    if wrappers is None:
-        check_stored_wrappers(wrappers := s.wrappers, folder.path, env)
-    elif _without_modules(wrappers) != _without_modules(s.wrappers):
-        raise UsageError(f"This run's wrappers are {s.wrappers}, and resume can't change them.")
-    options = s.env_kwargs, s.in_use().get("sticky_actions"), wrappers
-    source = find_source(env, s.simulator, *options)
-    if source.id and record.env and source.name != record.env_name:
-        raise UsageError(f"This run trained on {record.env_name}, and resume can't change that.")
-    if source.instance and s.num_envs > 1:
-        raise UsageError(f"This run has {s.num_envs} environments. Pass a function that makes one.")
-    check_fit(record.spaces, source)
-    warnings = tuple(_compare(folder, source))
-    task = Task(record.spaces, _space_text(source, code))
-    algorithm = bind(code.algo or built_in(s.builds_on), s.in_use(), task, code)
-    eval_source = _eval_source(source, eval_env, record.spaces, *options)
-    eval_source = eval_source or (source if s.offline else None)
-    plan = Plan(record, algorithm, code, source, eval_source, warnings)
-    return _resumed(plan, folder, data, baseline)
-
-
-def _resumed(plan: Plan, folder: RunFolder, data: Any, baseline: Any) -> Plan:
-    record, s, start = plan.record, plan.record.settings, None
-    log = log_again(record, data)
-    if baseline is not None and short_name(baseline) != short_name(s.baseline or "none"):
-        raise UsageError(
-            f"This run's baseline is {s.baseline or 'none'}. Set another against it with evaluate."
-        )
-    if baseline is None and ":" in (s.baseline or ""):
-        baseline = find_stored_code(str(s.baseline), folder.path, "baseline")
-    if s.init and not folder.state_file.exists():
-        start = Start.open(s.init, plan.code.network, plan.code.algo)
-    ready = _readied(_checked(plan), log, start, baseline or s.baseline, may_step=True)
-    return replace(ready, record=record)
-
-
-def _stored_code(folder: RunFolder, algo: Algo | None, network: Any, optimizer: Any) -> Code:
-    """The user's code, as given again or by its stored name. Its module may have changed."""
-    s = folder.record().settings
-    if isinstance(algo, Algorithm | type):
-        algo = type(algo) if isinstance(algo, Algorithm) else algo
-        algo = algo if ":" in (name := name_of(find_algorithm(algo))) else name
-    given = {"algo": algo, "network": network, "optimizer": by_optax_name(optimizer)}
-    found = {}
-    for option, code in given.items():
-        stored = getattr(s, option) or "none"
-        if code is not None and short_name(code) != short_name(stored):
-            noun = "algorithm" if option == "algo" else option
-            raise UsageError(f"This run's {noun} is {stored}, and resume can't change it.")
-        if ":" in stored:
-            code = code or find_stored_code(stored, folder.path, option, Algorithm)
-            found[option] = find_algorithm(code) if option == "algo" else find_code(code, option)
-    return Code(**found)
-
-
-def _space_text(source: Source, code: Code) -> str | None:
+def space_text(source: Source | None, spaces: Spaces, code: Code) -> str | None:
+    """The observation space that a user's network is built for."""
     if code.network is None:
         return None
-    with source.opened() as env:
-        return as_text(env.observation_space)
-
-
-def _log_space_text(spaces: Spaces, code: Code) -> str | None:
-    if code.network is None:
-        return None
+    if source:
+        with source.opened() as env:
+            return as_text(env.observation_space)
     if spaces.terms is None:
         raise UsageError("With a Minari dataset, a network of your own needs the environment too.")
     return as_text(gym.spaces.Box(-np.inf, np.inf, spaces.leaves[0].shape))
@@ -359,41 +266,7 @@ def _trial(
         )
 
 
-def _compare(folder: RunFolder, source: Source) -> Iterator[str]:
-    """Refuse an environment that is known to differ from the run's, and warn of one that may."""
-    before, now = {}, source.fingerprint
-    with suppress(UsageError):  # The checkpoint holds the policy too, so the run can do without.
-        before = stored_conditions(folder.policy_file).fingerprint
-    changed = sorted(key for key in before | now if before.get(key) != now.get(key))
-    if before and now and changed:
-        raise UsageError(
-            f"This environment differs from the run's in its {', '.join(changed)}, and resume "
-            "can't change that. Give it as it was. If the change is harmless, pass as env a "
-            "function that builds it without gymnasium.make."
-        )
-    if source.id is None:
-        yield (
-            f"The run went on in {source.protocol}. A function or an instance can't be compared in "
-            "full with the environment that the run began in."
-        )
-
-
-def _without_modules(wrappers: Any) -> list[tuple[str, dict[str, Any]]]:
-    """A wrapper may have moved to another module or function."""
-    named = wrappings(validate(Settings, {"wrappers": wrappers}).wrappers)
-    return [(short_name(w.reference), w.kwargs) for w in named]
-
-
-def _checked(plan: Plan) -> Plan:
-    s = plan.record.settings
-    if plan.eval_source is None and (s.eval_every or s.final_episodes):
-        raise UsageError("To evaluate while training on an instance, pass a second one: eval_env=.")
-    if s.tensorboard:
-        import_extra("tensorboardX", "tensorboard")
-    return plan
-
-
-def _eval_source(
+def find_eval_source(
     source: Source,
     eval_env: EnvLike | None,
     spaces: Spaces,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from valuerl.agents.models import Model
-from valuerl.evaluation.playing import MOST_SLOTS, Evaluator
+from valuerl.evaluation.playing import Evaluator
 from valuerl.evaluation.scores import Evaluation
 from valuerl.evaluation.verdict import confirms
 from valuerl.policy import Policy
@@ -19,8 +19,8 @@ def evaluator_for(plan: Plan, poll: Callable[[], None], stack: ExitStack) -> Eva
     s, source, algorithm = plan.record.settings, plan.eval_source, plan.algorithm
     if not source or not (s.eval_every or s.final_episodes or algorithm.has_members):
         return None
-    slots, workers = (1, 0) if source.instance else (s.eval_episodes, s.env_workers)
-    pool = source.episode_pool(min(slots, MOST_SLOTS), algorithm.spaces, workers)
+    slots, workers = plan.eval_slots_and_workers
+    pool = source.episode_pool(slots, algorithm.spaces, workers)
     return Evaluator(stack.enter_context(closing(pool)), source.protocol, poll)
 
 
