@@ -48,10 +48,8 @@ class Store:
 
 
 def keep_compilations() -> None:
-    store, hosts_store = (
-        Store(user_cache_path("valuerl") / "programs"),
-        compilation_cache._get_cache,
-    )
+    store = Store(user_cache_path("valuerl") / "programs")
+    hosts_store = compilation_cache._get_cache
     # JAX has no public way to choose the store.
     compilation_cache._get_cache = lambda backend: (  # type: ignore[assignment]
         store if _called_by_valuerl() else hosts_store(backend)  # type: ignore[return-value]

@@ -31,11 +31,9 @@ def train(a: Namespace) -> Output:
 
 
 def resume(a: Namespace) -> Output:
-    again, wrappers = (
-        _given(a, "env algo network optimizer data baseline"),
-        parse_wrappers(a.wrappers),
-    )
-    return _finished(valuerl.resume(a.target, a.steps, wrappers=wrappers, **again))
+    again = _given(a, "env algo network optimizer data baseline")
+    again["wrappers"] = parse_wrappers(a.wrappers)
+    return _finished(valuerl.resume(a.target, a.steps, **again))
 
 
 def evaluate(a: Namespace) -> Output:

@@ -113,9 +113,8 @@ def read_cells(data: Path | pd.DataFrame, decimal: str | None, episode: str) -> 
         with _reading(data):
             if data.stat().st_size > MOST_BYTES:
                 raise UsageError(f"{data} is larger than {MOST_BYTES / 1e9:g} GB, the limit.")
-            cells = (_parquet if data.suffix.lower() == ".parquet" else _csv)(
-                data, decimal, episode
-            )
+            read = _parquet if data.suffix.lower() == ".parquet" else _csv
+            cells = read(data, decimal, episode)
     names = [" ".join(str(name).split()) for name in cells.frame.columns]
     frame = cells.frame.set_axis([x or f"column {i + 1}" for i, x in enumerate(names)], axis=1)
     if (repeated := frame.columns.map(folded).duplicated()).any():

@@ -68,7 +68,8 @@ def roles_of(
     used = {*actions.values(), *mask, *map(single.get, SINGLE)}
     if not (observation := [name for name in left if name not in used]):
         raise UsageError(f"{table} has no column left for the observation.")
-    return Roles(actions, single["reward"], *map(single.get, SINGLE[2:]), mask, observation)  # type: ignore[call-arg, arg-type]
+    episode, terminated, truncated = map(single.get, ("episode", "terminated", "truncated"))
+    return Roles(actions, single["reward"], episode, terminated, truncated, mask, observation)
 
 
 def _part(name: str, whole: str) -> str:

@@ -100,7 +100,8 @@ def _numbers(cells: Cells, roles: Roles, acts: Rows) -> dict[str, Column]:
             raise cells.fault(name, gaps, EMPTY + dropping)
         if (is_huge := (abs(values) > LARGEST) & matters).any():
             raise cells.fault(name, is_huge, "{} is too large. Correct it.")
-    for name in {f"column {i + 1}" for i in range(len(cells.frame.columns))} & {*roles.observation}:
+    unnamed = {f"column {i + 1}" for i in range(len(cells.frame.columns))}
+    if name := next((x for x in roles.observation if x in unnamed), ""):
         raise UsageError(
             f"In {cells.name}, {name} has no name, and may only count the rows. Name it, or "
             f"leave it out by the setting ignore = [{name!r}]."

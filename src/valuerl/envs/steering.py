@@ -40,9 +40,8 @@ class Steered(gym.Wrapper):
         return observation, info
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = answer = answers.step(
-            self.env, self.action
-        )
+        answer = answers.step(self.env, self.action)
+        observation, reward, terminated, truncated, info = answer
         if not (terminated or truncated):
             self._decide(observation, reward, info)
         return answer

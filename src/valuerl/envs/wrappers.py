@@ -46,12 +46,11 @@ class StateNoise(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
 
     def observation(self, observation: Any) -> np.ndarray:
         noisy = np.array(observation, np.float64)
-        noisy.flat[self.indices] *= 1 + self._rng.uniform(
-            -self.scale, self.scale, len(self.indices)
-        )
-        return (noisy if self._bounds is None else noisy.round().clip(*self._bounds)).astype(
-            self._dtype
-        )
+        noise = self._rng.uniform(-self.scale, self.scale, len(self.indices))
+        noisy.flat[self.indices] *= 1 + noise
+        if self._bounds is not None:
+            noisy = noisy.round().clip(*self._bounds)
+        return noisy.astype(self._dtype)
 
 
 class ActionDisturb(gym.Wrapper, gym.utils.RecordConstructorArgs):

@@ -24,7 +24,7 @@ from valuerl.seeds import Stream
 from valuerl.settings.references import Names
 from valuerl.settings.schema import Real, Seed, Share, Size, Whole, validate
 from valuerl.spaces.described import Spaces
-from valuerl.storage.folder import PathLike
+from valuerl.storage.folder import PathLike, run_or_file
 
 
 class _Options(BaseModel):
@@ -113,11 +113,11 @@ def player_for(
         spaces = replace(source.describe(), tracked=tuple(track or ()))
         player: Policy = Baseline.of(given, spaces, Conditions(eval_max_steps=cap))
     elif isinstance(given, Baseline):
-        player, source = given, source_for(given, env, kwargs, wrappers)
+        player, source = given, _source_for(given, env, kwargs, wrappers)
     else:
         policy = opened(given)
-        source = source_for(policy, env, kwargs, wrappers)
-        policy = capped(policy, source, max_steps)
+        source = _source_for(policy, env, kwargs, wrappers)
+        policy = _capped(policy, source, max_steps)
         tracked = policy.spaces.tracked if track is None else tuple(track)
         if policy.spaces.terms:
             player = from_a_table(policy, replace(source.describe(), tracked=tracked), source.name)
@@ -128,16 +128,14 @@ def player_for(
     return player, source
 
 
-def source_for(
+def _source_for(
     policy: Policy,
     env: EnvLike | None,
-    kwargs: dict[str, Any] | None = None,
-    wrappers: Sequence[Any] | None = None,
+    kwargs: dict[str, Any] | None,
+    wrappers: Sequence[Any] | None,
 ) -> Source:
     """The given environment, or the policy's own. Its own id brings back its own options."""
-    trained, stored_in = policy.conditions, policy.file
-    if stored_in and (stored_in.parent / "run.json").exists():
-        stored_in = stored_in.parent
+    trained, stored_in = policy.conditions, policy.file and run_or_file(policy.file)
     if env is None:
         if trained.env is None:
             raise UsageError(
@@ -161,7 +159,7 @@ def source_for(
     return source
 
 
-def capped(policy: Policy, source: Source, max_steps: int | None) -> Policy:
+def _capped(policy: Policy, source: Source, max_steps: int | None) -> Policy:
     """The policy with this step cap, or by default with one that no time limit exceeds."""
     cap = max(policy.conditions.eval_max_steps, source.defaults.get("eval_max_steps", 0))
     return Policy(policy.model, replace(policy.conditions, eval_max_steps=max_steps or cap))

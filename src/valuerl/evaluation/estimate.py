@@ -46,9 +46,9 @@ def why_no_estimate(algorithm: Algorithm) -> str:
     """Empty unless that is known before training."""
     if algorithm.spaces.has_images or algorithm.settings.network:
         return "nothing tells which observations are alike, for images or a network of your own"
-    return "a policy with memory can't be pieced together from other episodes" * bool(
-        algorithm.settings.memory
-    )
+    if algorithm.settings.memory:
+        return "a policy with memory can't be pieced together from other episodes"
+    return ""
 
 
 def hold_out(log: Log, share: float, seed: int, refusal: str = "") -> tuple[Log, Holdout]:

@@ -40,7 +40,10 @@ class Evaluator:
         played = self.play(policy, episodes, seed, stream)
         if policy.model.architecture.soft:  # Its values describe its soft policy.
             sampled = self.play(policy, episodes, seed, stream, "soft")
-            played = [Played(*a[:5], *b[5:8], *a[8:]) for a, b in zip(played, sampled, strict=True)]
+            played = [
+                greedy._replace(q_error=x.q_error, q_steps=x.q_steps, q_visited=x.q_visited)
+                for greedy, x in zip(played, sampled, strict=True)
+            ]
         epsilon = policy.conditions.eval_epsilon
         acting = f"ε-greedy with ε = {epsilon:g}" if epsilon else "greedy"
         return Evaluation(tuple(played), f"{self.protocol}; {acting}")

@@ -19,6 +19,11 @@ class Played(NamedTuple):
     q_visited: int
     tracked: dict[str, float] = {}  # noqa: RUF012 (Each key of `info`, summed over the steps.)
 
+    def cells(self) -> tuple[Any, ...]:
+        outcome = self.score, self.clipped_score, self.length, int(self.capped)
+        q_bias = self.q_error / self.q_steps if self.q_steps else None
+        return *outcome, q_bias, self.q_steps, self.q_visited, *self.tracked.values()
+
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
@@ -115,17 +120,7 @@ class Evaluation:
 
     def rows(self) -> list[tuple[Any, ...]]:
         """As the logs hold them."""
-        return [
-            (
-                k,
-                *e[:3],
-                int(e.capped),
-                e.q_error / e.q_steps if e.q_steps else None,
-                *e[6:8],
-                *e.tracked.values(),
-            )
-            for k, e in enumerate(self.episodes)
-        ]
+        return [(number, *episode.cells()) for number, episode in enumerate(self.episodes)]
 
     def __repr__(self) -> str:
         shown = f"mean_return={self.mean_return:.4g}, q_bias={self.q_bias}"

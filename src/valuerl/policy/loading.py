@@ -14,7 +14,7 @@ from valuerl.networks.pytree import by_name, from_named, misfit
 from valuerl.policy.acting import Conditions, Policy, adapter, needs_users_code
 from valuerl.runtime import start_jax
 from valuerl.storage.files import read_arrays, reading
-from valuerl.storage.folder import PathLike, RunFolder
+from valuerl.storage.folder import PathLike, RunFolder, run_or_file
 
 
 def load(path: PathLike, *, network: Any = None, algo: Any = None) -> Policy:
@@ -44,7 +44,6 @@ def _load(path: PathLike, network: Any, algo: Any, may_import: bool) -> Policy:
         if not file.exists() and not folder.result_file.exists():
             raise UsageError(f"{path} has no policy yet. Continue the run with resume.")
     arrays, facts = read_arrays(file)
-    home = file.parent if RunFolder(file.parent).record_file.exists() else file
 
     def needed(reference: str, option: str, given: Any) -> Any:
         if given is None and not may_import:
@@ -52,7 +51,7 @@ def _load(path: PathLike, network: Any, algo: Any, may_import: bool) -> Policy:
                 f"This policy needs its {option}, {reference}, and loading imports nothing that a "
                 f"file names. Give it again: load(..., {option}={short_name(reference)})"
             )
-        return given or find_stored_code(reference, home, option, Algorithm)
+        return given or find_stored_code(reference, run_or_file(file), option, Algorithm)
 
     with reading(file):
         family, encoder = (facts["architecture"].get(name) for name in ("family", "network"))

@@ -100,12 +100,11 @@ def assign_stored(
 
 def _has_lost_its_checkpoint(folder: RunFolder) -> bool:
     trained = folder.policy_file.exists() or folder.result_file.exists()
-    return trained and not Checkpoints(folder.checkpoint_folder).state_file.exists()
+    return trained and not folder.state_file.exists()
 
 
 def _saved_steps(folder: RunFolder) -> int:
-    checkpoints = Checkpoints(folder.checkpoint_folder)
-    return checkpoints.steps() if checkpoints.state_file.exists() else 0
+    return Checkpoints(folder.checkpoint_folder).steps() if folder.state_file.exists() else 0
 
 
 def _announced(
@@ -129,8 +128,7 @@ def _announced(
 
 def _pointing_to_resume(folder: RunFolder) -> Any:
     def add_note(_: object, error: BaseException | None, __: object) -> None:
-        saved = Checkpoints(folder.checkpoint_folder).state_file.exists()
-        if error and saved and not isinstance(error, UsageError):
+        if error and folder.state_file.exists() and not isinstance(error, UsageError):
             command = shlex.join(["valuerl", "resume", str(folder.path)])
             error.add_note(f"To go on from the last good checkpoint: {command}")
             if isinstance(error, KeyboardInterrupt):

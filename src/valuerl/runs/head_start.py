@@ -63,11 +63,8 @@ class Start:
     def defaults(self) -> Recipe:
         """All that decides what the weights mean."""
         a, conditions = self.policy.model.architecture, self.policy.conditions
-        known = {*Settings.model_fields, *catalog.built_in_fields()} - {
-            "network",
-            "memory",
-            "memory_size",
-        }
+        known = {*Settings.model_fields, *catalog.built_in_fields()}
+        known -= {"network", "memory", "memory_size"}
         shape = {x.name: getattr(a, x.name) for x in fields(a) if x.name in known}
         heads = "members distribution atoms value_min value_max value_spacing alpha trace n_step"
         heads += " joint_actions memory_span"

@@ -96,10 +96,8 @@ def _rehearse_acting(algorithm: Algorithm, model: Model, source: str) -> None:
 def _rehearse_policy(algorithm: Algorithm, model: Model, name: str) -> None:
     size, spaces = 3, algorithm.spaces
     mask, action = spaces.blank_step(size).mask, spaces.blank_action(size)
-    noise, is_box = (
-        model.draw_noise(np.random.default_rng(0), size),
-        spaces.actions.kind != "discrete",
-    )
+    noise = model.draw_noise(np.random.default_rng(0), size)
+    is_box = spaces.actions.kind != "discrete"
 
     def answers(model: Model, mask: Any, action: Any, noise: Any) -> Any:
         model, observation = _blank(model, size)

@@ -69,9 +69,8 @@ def _one_step(
     wanted_q = np.asarray(model.q_values(model.inputs(observation), *[taken] * (not is_discrete)))
     if q.shape != (shape := (ROWS, *(actions.q_shape if is_discrete else ()))):
         return f"Q-values have shape {q.shape}, not {shape}", None
-    if not (
-        (error := abs(q.reshape(ROWS, -1) - wanted_q.reshape(ROWS, -1))) <= _slack(wanted_q)
-    ).all():
+    error = abs(q.reshape(ROWS, -1) - wanted_q.reshape(ROWS, -1))
+    if not (error <= _slack(wanted_q)).all():
         return f"Q-values are up to {error.max():.3g} apart", None
     if not (good := _as_good(model, observation, mask, rows, best)).all():
         return f"{ROWS - good.sum()} of {ROWS} actions are not the policy's", None

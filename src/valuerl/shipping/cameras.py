@@ -133,10 +133,8 @@ def _steps_per_second(env: gym.Env) -> float:
 def _action_names(env: gym.Env) -> Sequence[str]:
     if env.has_wrapper_attr("get_action_meanings"):
         return env.get_wrapper_attr("get_action_meanings")()
-    spec, from_gymnasium = (
-        env.unwrapped.spec,
-        type(env.unwrapped).__module__.startswith("gymnasium."),
-    )
+    spec = env.unwrapped.spec
+    from_gymnasium = type(env.unwrapped).__module__.startswith("gymnasium.")
     return ACTION_NAMES.get(spec.name, ()) if spec and from_gymnasium else ()
 
 

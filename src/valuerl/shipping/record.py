@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 
 from valuerl.data import datasets, flat
 from valuerl.envs import answers
+from valuerl.envs.base import Source
 from valuerl.envs.pool import EpisodeSeeds
 from valuerl.envs.source import EnvLike
 from valuerl.envs.wrappers import ActionDisturb
@@ -23,6 +24,7 @@ from valuerl.evaluation.api import player_for, slots_for
 from valuerl.evaluation.baselines import Baseline
 from valuerl.evaluation.playing import Evaluator
 from valuerl.imports import import_extra
+from valuerl.policy import Policy
 from valuerl.seeds import Stream
 from valuerl.settings.schema import Seed, Share, Size, validate
 from valuerl.shipping.destination import destination
@@ -72,7 +74,7 @@ def record(
         )
     with source.opened() as opened:
         own_spaces = opened.observation_space, opened.action_space
-    played = _play(player, source, options, own_spaces)
+    played = _play(player, source, options)
     if is_dataset:
         author = player.name if isinstance(player, Baseline) else "valuerl"
         return datasets.write_dataset(str(out), [*map(_as_arrays, played)], own_spaces, author)
@@ -93,15 +95,16 @@ def _new_file(out: PathLike) -> Path:
     return path
 
 
-def _play(player: Any, source: Any, options: _Options, own: Any) -> list[Episode]:
+def _play(player: Policy, source: Source, options: _Options) -> list[Episode]:
     by_seed: dict[int, Episode] = {}
     slots = slots_for(source, player.spaces, options.episodes, options.seed, Stream.RECORDING)
     make = partial(_recorded, source.make, player.spaces, by_seed, options.action_disturb)
-    is_baseline = isinstance(player, Baseline)
-    source = replace(source, make=player.steered(make) if is_baseline else make)
+    source = replace(source, make=player.steered(make) if isinstance(player, Baseline) else make)
     with closing(source.episode_pool(slots, player.spaces)) as pool:
         which = options.episodes, options.seed, Stream.RECORDING
-        Evaluator(pool, "").play(player, *which, "random" if is_baseline else "greedy")
+        Evaluator(pool, "").play(
+            player, *which, "random" if isinstance(player, Baseline) else "greedy"
+        )
     seeds = EpisodeSeeds(options.seed, Stream.RECORDING, 0, 1)
     return [by_seed[seeds.of(0, number)] for number in range(options.episodes)]
 

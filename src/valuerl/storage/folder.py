@@ -131,6 +131,11 @@ class RunFolder:
         return None
 
 
+def run_or_file(file: Path) -> Path:
+    """The run that holds a policy's file, or else the file. No code is imported from there."""
+    return file.parent if RunFolder(file.parent).record_file.exists() else file
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system frees the lock when its process ends, however it ends."""
