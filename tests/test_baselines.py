@@ -64,6 +64,12 @@ def test_the_command_gives_the_paired_difference(cli):
     assert "so the policy is better" in errors and "Q bias" not in errors
 
 
+def test_an_option_of_evaluate_that_is_given_twice_counts_twice(cli):
+    words = "evaluate random --env CartPole-v1 --episodes 1 --json --env-kwargs max_episode_steps=3"
+    output = cli(*words.split(), "--env-kwargs", "sutton_barto_reward=False")[1]
+    assert json.loads(output)["returns"] == [3]
+
+
 def test_a_baseline_gets_the_mask_if_it_asks():
     def first_legal(observation, action_mask):
         return np.flatnonzero(action_mask)[-1]

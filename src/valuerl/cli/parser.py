@@ -45,8 +45,11 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     add_settings(train, common, list(words))
     train.epilog = "For an algorithm's own settings: valuerl train --algo NAME --help"
 
+    def add_list(sub: Parser, flag: str, metavar: str, text: str) -> None:
+        sub.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=text)
+
     def add_wrappers(sub: Parser, text: str = "The wrappers, in place of the run's own.") -> None:
-        sub.add_argument("--wrappers", nargs="+", action="extend", metavar="MODULE:NAME", help=text)
+        add_list(sub, "--wrappers", "MODULE:NAME", text)
 
     def add_code(sub: Parser, names: str = "algo network") -> None:
         for name in names.split():
@@ -71,9 +74,7 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
         command.add_argument("--max-steps", metavar="N", help="Cut episodes at this length.")
         command.add_argument("--env", help=AGAIN_HELP)
         if may_alter:
-            command.add_argument(
-                "--env-kwargs", nargs="+", metavar="KEY=VALUE", help="Passed to it."
-            )
+            add_list(command, "--env-kwargs", "KEY=VALUE", "Passed to it.")
             command.add_argument("--action-disturb", metavar="P", help="Chance of a random action.")
         add_wrappers(command)
         add_code(command)
@@ -83,14 +84,10 @@ def build_parser(words: Sequence[str]) -> tuple[Parser, dict[str, Parser]]:
     evaluate.add_argument(
         "--baseline", metavar="MODULE:NAME|random", help="Plays the same episodes, to compare."
     )
-    evaluate.add_argument(
-        "--track", nargs="+", metavar="KEY", help="Keys of info to sum. Default: the run's."
-    )
+    add_list(evaluate, "--track", "KEY", "Keys of info to sum. Default: the run's.")
     add_playing(evaluate, episodes=100)
     evaluate.add_argument("--state-noise", metavar="S", help="Scale observations by 1 + U(−S, S).")
-    evaluate.add_argument(
-        "--noise-indices", nargs="+", metavar="I", help="The noisy components. Default: all."
-    )
+    add_list(evaluate, "--noise-indices", "I", "The noisy components. Default: all.")
 
     study = command(
         "study",
