@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from probes import log, outcome, train
 
 import valuerl
 from valuerl import interrupts
+from valuerl.runs import sideline
+from valuerl.runs.runner import Runner
+from valuerl.runs.scorer import Scorer
 from valuerl.storage.files import read_arrays
 from valuerl.storage.logs import Logs
 from valuerl.training import trainer
@@ -90,6 +94,44 @@ def test_weights_that_diverge_are_never_saved(cores, eval_every, monkeypatch):
         assert 200 <= saved_steps() < 240
     else:
         assert not Path("run/checkpoint").exists()
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_weights_that_diverge_cost_no_evaluation_that_plays_beside_them(kept, monkeypatch):
+    """The last evaluation lasts until the run has failed. Only the second has a checkpoint."""
+    pytest.importorskip("envpool")
+    plan, play, salvage = Learner.plan, Scorer._play, Runner.salvage
+    failed, plays = threading.Event(), itertools.count(1)
+    settings = {"simulator": "envpool", "algo": "dqn", "keep": "last", "eval_every": 200}
+
+    def diverging(learner, s, due, *rest):
+        updates = plan(learner, s, due, *rest)
+        updates.now.learning_rate[:] *= np.nan if 50 * kept in due else 1
+        return updates
+
+    def slow(scorer, model):
+        assert next(plays) < kept or failed.wait(60)
+        return play(scorer, model)
+
+    def left_by(out):
+        with pytest.raises(valuerl.RunError, match="NaN or infinite"):
+            train("CartPole-v1", out=out, **settings)
+        return [Path(out, name).read_bytes() for name in ("policy.safetensors", "evaluations.csv")]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "plan", diverging)
+        paused = left_by("paused")
+        patch.setattr(sideline, "has_accelerator", lambda: True)
+        patch.setattr(Scorer, "_play", slow)
+        patch.setattr(Runner, "salvage", lambda *x: failed.set() or salvage(*x))
+        assert left_by("run") == paused and len(log("run", "evaluations")) == 2 * kept
+    if kept == 2:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Runner, "count_round", lambda _: 1 / 0)
+            resume()
+        assert Path("run/policy.safetensors").read_bytes() == paused[0]
+        scheduled = [row["scheduled_step"] for row in log(resume(), "evaluations")]
+        assert scheduled[::2] == ["200", "400", "600"]
 
 
 def test_a_fresh_start_replaces_no_policy_and_no_log():

@@ -150,6 +150,19 @@ class Ledger:
         self.kept_policy().save(self.folder.policy_file)
         self._saved, self.saved_at = self._place(), time.monotonic()
 
+    def end_checkpoints(self) -> None:
+        """Training's state is unsound, so a new policy must no longer save it."""
+        self._listeners.remove(self._save_a_new_policy)
+
+    def save_scores(self) -> None:
+        """Add the later evaluations and their policy to the last checkpoint's training."""
+        if self.has_checkpoint:
+            (kept, kept_facts), stored = self.keeper.saved(), self._checkpoints.facts()
+            history = stored["history"] | kept_facts | {"evaluated_step": self.marks.evaluated_step}
+            sizes = stored["log_sizes"] | {"evaluations": self.logs.sizes()["evaluations"]}
+            self._checkpoints.amend(kept, history=history, log_sizes=sizes, unscored=None)
+        self.kept_policy().save(self.folder.policy_file)
+
     def leave_the_axis(self) -> None:
         """Save training's part for the last time. Another thread may then take the ledger over."""
         self.save(replay=self.settings.keep_replay)

@@ -95,6 +95,8 @@ class Runner:
         with suppress(Exception):  # `is_whole` tells of it.
             trainee.settle()
         if not trainee.is_whole:
+            if self._scorer:
+                self._scorer.salvage()
             # Weights on the brink of diverging are no gain on a checkpoint's, but beat having none.
             if trainee.older_model_has_learned and not folder.policy_file.exists():
                 ledger.policy_of(trainee.older_model).save(folder.policy_file)

@@ -47,6 +47,16 @@ class Scorer:
         if self._sideline and self._ledger.unscored:
             self._record(self._ledger.unscored, *self._sideline.result())
 
+    def salvage(self) -> None:
+        """Training has broken. A pause would have finished and saved the evaluation before that."""
+        ledger = self._ledger
+        if not self._sideline or (ledger.unscored and not self._sideline.succeeds()):
+            return
+        ledger.end_checkpoints()
+        self.collect()
+        if ledger.keeper.model is not None:
+            ledger.save_scores()
+
     def _score(self, due: Unscored) -> None:
         ledger, marks = self._ledger, self._ledger.marks
         if self._sideline and not ledger.is_over:

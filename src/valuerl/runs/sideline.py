@@ -34,6 +34,10 @@ class Sideline:
     def start(self, task: Callable[..., Any], *arguments: Any) -> None:
         self._task = self._thread.submit(on_this_device(task), *arguments)
 
+    def succeeds(self) -> bool:
+        """Waits for the task, and doesn't raise its error."""
+        return self._task is not None and self._task.exception() is None
+
     def result(self) -> Any:
         """Waits for the task, and raises its error. None without a task."""
         task, self._task = self._task, None

@@ -46,9 +46,12 @@ class Checkpoints:
             self._fill(empty, piece, arrays)
         return arrays, facts, bool(self._segments)
 
+    def facts(self) -> dict[str, Any]:
+        return read_arrays(self.state_file)[1]
+
     def steps(self) -> int:
         with reading(self.state_file):
-            return read_arrays(self.state_file)[1]["clock"]["steps"]
+            return self.facts()["clock"]["steps"]
 
     def amend(self, more: Arrays | None = None, **changes: Any) -> None:
         """Change some of the stored arrays and facts, and nothing else."""
