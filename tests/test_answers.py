@@ -302,8 +302,9 @@ def test_a_float_image_may_be_centred(space, kind):
 def test_evaluation_plays_out_a_time_limit_that_no_spec_shows():
     plan = plan_new(lambda: gym.wrappers.TimeLimit(Scripted(), 10_500), {})
     assert plan.record.settings.eval_max_steps == 10_500
-    played = valuerl.evaluate(untrained(Scripted), plan.source.make, episodes=1)
-    assert (played.returns, played.capped_episodes) == ([10_500], 0)
+    policy = untrained(Scripted, eval_max_steps=10)
+    played = valuerl.evaluate(policy, lambda: gym.wrappers.TimeLimit(Scripted(), 15), episodes=1)
+    assert (played.returns, played.capped_episodes) == ([15], 0)
 
 
 def test_env_kwargs_keep_their_types_also_through_a_file(monkeypatch):

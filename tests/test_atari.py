@@ -60,9 +60,8 @@ def test_standard_protocol_and_the_size_of_a_million_steps():
 
 
 def test_ram_observations():
-    run = train(
-        "ALE/Seaquest-v5", env_kwargs={"obs_type": "ram", **SHORT}, num_envs=1, eval_every=0
-    )
+    small = {"algo": "dqn", "steps": 128, "num_envs": 1, "eval_every": 0, "eval_episodes": 1}
+    run = train("ALE/Seaquest-v5", env_kwargs={"obs_type": "ram", **SHORT}, **small)
     assert run.policy.q_values(np.zeros(128, np.uint8)).shape == (18,)
     assert run.settings["sticky_actions"] == 0.25
 

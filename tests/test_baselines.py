@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium import spaces
-from probes import train
+from probes import TINY, train
 
 import valuerl
 from valuerl import UsageError
@@ -124,9 +124,7 @@ def test_a_baseline_is_disturbed_under_its_studys_own_protocol():
 
 
 def test_a_study_sets_a_run_against_a_baseline_with_their_tracked_figures():
-    from probes import TINY
-
-    variants = {"rule": {"policy": NEVER}, "ours": {"baseline": NEVER}}
+    variants = {"rule": {"policy": NEVER}, "ours": {"algo": "dqn", "baseline": NEVER}}
     file = TINY | {"envs": [LUCKY], "seeds": 1, "track": ["lost units"], "variants": variants}
     study = valuerl.study(file, out="study", workers=1, progress=False)
     folders = pd.read_csv("study/scores.csv").set_index("variant").folder

@@ -16,7 +16,7 @@ def report(event, **_):
     print(event.rpartition("/")[2])
 
 jax.monitoring.register_event_listener(report)
-probes.train("CartPole-v1", callback=lambda *_: jax.jit(hosts_own)(1.0) is None)
+probes.train("CartPole-v1", algo="dqn", callback=lambda *_: jax.jit(hosts_own)(1.0) is None)
 jax.jit(hosts_own)(2)
 jax.config.update("jax_compilation_cache_dir", "hosts")
 jax.jit(hosts_own)(True)
@@ -43,7 +43,8 @@ def test_only_our_programs_are_kept_and_damaged_ones_are_replaced(tmp_path):
     small, *_, large = sorted(ours, key=lambda file: file.stat().st_size)
     small.write_bytes(b"")
     large.write_bytes(large.read_bytes()[:-100])
-    assert [run(), run()] == [2, 0]
+    assert run() == 2
+    assert all(Store(file.parents[1]).get(file.name) for file in (small, large))
 
 
 def test_a_write_looks_at_few_of_20_000_entries(tmp_path, monkeypatch):

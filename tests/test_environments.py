@@ -95,7 +95,7 @@ def test_a_broken_step_is_named_and_leaves_the_folder_free(answer, message):
 
 def test_resting_evaluation_slots_are_not_checked():
     env = partial(Bandit, spaces.Discrete(2), lambda *_: 1, spaces.Discrete(3, start=1))
-    assert train(env, eval_every=0, eval_episodes=4, final_episodes=2).score == 1
+    assert train(env, algo="dqn", eval_every=0, eval_episodes=4, final_episodes=2).score == 1
 
 
 def test_odd_boxes_train():
@@ -105,7 +105,7 @@ def test_odd_boxes_train():
 
 
 def test_an_instance_needs_its_own_evaluation_environment():
-    small = {"steps": 200, "hidden": (8,), "progress": False}
+    small = {"algo": "dqn", "steps": 200, "hidden": (8,), "progress": False}
     with pytest.raises(valuerl.UsageError, match="eval_env"):
         valuerl.train(Faulty(), eval_every=100, **small)
     with pytest.raises(valuerl.UsageError, match="num_envs"):
@@ -122,13 +122,13 @@ def test_an_instance_needs_its_own_evaluation_environment():
 
 
 def test_env_kwargs_reach_training_and_evaluation():
-    run = train("CartPole-v1", env_kwargs={"max_episode_steps": 3})
+    run = train("CartPole-v1", algo="dqn", env_kwargs={"max_episode_steps": 3})
     assert {row["length"] for row in log(run, "episodes")} == {"3"}
     assert valuerl.evaluate(run, episodes=2).returns == [3, 3]
 
 
 def test_workers_give_the_same_run():
-    runs = [train(lambda: gym.make("CartPole-v1"), env_workers=n) for n in (0, 2)]
+    runs = [train(lambda: gym.make("CartPole-v1"), algo="dqn", env_workers=n) for n in (0, 2)]
     assert outcome(runs[0]) == outcome(runs[1])
 
 

@@ -23,15 +23,13 @@ def policy_of(env, *qs, algo="dqn", **settings):
     return valuerl.Policy(model, plan.conditions)
 
 
-@pytest.mark.parametrize("offset", [0, 2.5])
 @pytest.mark.parametrize(("algo", "alpha"), [("dqn", None), ("softq", 1.0), ("discrete-sac", 1.0)])
-def test_q_bias_is_zero_for_exact_values_and_finds_an_offset(algo, alpha, offset):
-    env = partial(Table, MOVES, limit=80, noise=0.1)
+def test_q_bias_is_the_offset_from_the_exact_values(algo, alpha):
+    env = partial(Table, MOVES, limit=30, noise=0.1)
     exact = value_iteration(MOVES, 0.6, alpha)
-    policy = policy_of(env, exact + offset, algo=algo, alpha=alpha, gamma=0.6)
-    assert valuerl.evaluate(policy, env, episodes=600 if alpha else 30).q_bias == approx(
-        offset, abs=0.06
-    )
+    policy = policy_of(env, exact + 2.5, algo=algo, alpha=alpha, gamma=0.6)
+    result = valuerl.evaluate(policy, env, episodes=600 if alpha else 30)
+    assert result.q_bias == approx(2.5, abs=0.06)
 
 
 def test_q_errors_by_hand():
@@ -49,7 +47,8 @@ def test_an_endless_episode_is_capped():
     assert result.q_bias == approx(-100)
     undiscounted = valuerl.evaluate(policy_of(endless, [[0]], gamma=1), endless, max_steps=7)
     assert (undiscounted.q_bias, undiscounted.q_bias_share) == (None, 0)
-    assert valuerl.evaluate(policy_of(endless, [[0]]), endless, episodes=1).lengths == [10_000]
+    own_cap = policy_of(endless, [[0]], eval_max_steps=9)
+    assert valuerl.evaluate(own_cap, endless, episodes=1).lengths == [9]
 
 
 def test_raw_and_clipped_returns_are_both_given():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import scarce
 from packaging.requirements import Requirement
-from probes import TINY, train
+from probes import train
 
 import valuerl
 from valuerl import cgroups
@@ -49,13 +49,13 @@ def test_simulators_come_only_where_they_have_wheels(python, system, machine, ex
 
 
 def test_cartpole_trains_and_is_filmed_with_no_optional_package():
-    absent = "import scarce; sys.modules |= dict.fromkeys(scarce.SCARCE)"
-    for words in (
-        "train CartPole-v1 --steps 600 --hidden 16 --final-episodes 2 --out run",
-        "watch run --max-steps 3",
-    ):
-        done = command(*words.split(), before=absent)
-        assert done.returncode == 0, done.stderr
+    training = "train CartPole-v1 --steps 600 --hidden 16 --final-episodes 2 --out run"
+    before = (
+        "import scarce; sys.modules |= dict.fromkeys(scarce.SCARCE)\n"
+        f"from valuerl.cli.main import main; assert main({training.split()}) == 0"
+    )
+    done = command("watch", "run", "--max-steps", 3, before=before)
+    assert done.returncode == 0, done.stderr
     assert Path("run/watch.gif").exists()
 
 
@@ -80,7 +80,7 @@ def test_a_skipped_test_must_run_once_its_package_is_there(pytester, monkeypatch
 
 def test_the_command_writes_accents_in_an_ascii_locale():
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    small = "".join(f"{name} = {TINY[name]}\n" for name in ("steps", "final_episodes"))
+    small = "steps = 64\neval_every = 0\nfinal_episodes = 2\n"
     text = f'envs = ["CartPole-v1"]\nseeds = 1\n{small}[variants."Écart ε"]\nalgo = "dqn"\n'
     Path("my.toml").write_text(text, encoding="utf-8")
     assert command("study", "my.toml", "--print", **ascii_only).stdout == text.encode()
@@ -172,19 +172,20 @@ def test_atari_learns_the_same_weights_on_one_core_as_on_all():
     pytest.importorskip("ale_py")
     words = (
         "train ALE/Seaquest-v5 --algo dqn --steps 96 --warmup-steps 64 --round-steps 32 "
-        "--eval-every 0 --final-episodes 1 --eval-max-steps 2 --out"
+        "--num-envs 1 --eval-every 0 --final-episodes 0 --out"
     )
     pinning = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     for out, before in (("one", pinning), ("all", "")):
         done = command(*words.split(), out, before=before)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0 and b" 0 updates" not in done.stderr, done.stderr
     one, everywhere = (jax.tree.leaves(valuerl.load(out).model) for out in ("one", "all"))
     np.testing.assert_equal(*jax.device_get((one, everywhere)))
 
 
 @pytest.mark.parametrize(
-    ("env", "message"), [("ALE/Pong-v5", "needs ale-py"), ("CartPol-v1", "'CartPole-v1'?")]
+    ("env", "message"), [("ALE/Unregistered-v5", "needs ale-py"), ("CartPol-v1", "'CartPole-v1'?")]
 )
-def test_unknown_ids_get_one_message_without_ale(env, message):
-    done = command("train", env, before="sys.modules['ale_py'] = None")
-    assert done.returncode == 2 and message in done.stderr.decode()
+def test_unknown_ids_get_one_message_without_ale(env, message, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    status, _, errors = cli("train", env)
+    assert status == 2 and message in errors

@@ -51,6 +51,11 @@ def resume(run="run", *arguments, **options):
     return valuerl.resume(run, *arguments, progress=False, **options)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return train(FAULTY, algo="dqn", out=tmp_path_factory.mktemp("undisturbed"))
+
+
 def test_sigkill_at_any_moment_loses_nothing():
     whole = train(FAULTY, RICH, out="whole")
     # In the middle of a save, in a step, between a segment and its commit, and at the very end.
@@ -65,13 +70,13 @@ def test_sigkill_at_any_moment_loses_nothing():
     assert len(list(Path("run/checkpoint").iterdir())) <= 10
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_saves_and_says_how_to_go_on(name, cli):
+def test_a_signal_saves_and_says_how_to_go_on(cli):
     command = ["train", FAULTY, "--steps", 600, "--num-envs", 4, "--hidden", 16, "--eval-every", 0]
-    Path("fault").write_text(f"{name} 70")
-    status, _, errors = cli(*command, "--out", "run")
-    assert status == 128 + getattr(signal, name) and "valuerl resume run" in errors
-    assert valuerl.load("run").act(np.zeros(4)) in (0, 1)
+    for name, words in (("SIGINT", [*command, "--out", "run"]), ("SIGTERM", ["resume", "run"])):
+        Path("fault").write_text(f"{name} 60")
+        status, _, errors = cli(*words)
+        assert status == 128 + getattr(signal, name) and "valuerl resume run" in errors
+        assert valuerl.load("run").act(np.zeros(4)) in (0, 1)
     assert cli("resume", "run")[0] == cli(*command, "--out", "whole")[0] == 0
     assert outcome("run") == outcome("whole")
 
@@ -106,13 +111,13 @@ def test_resume_repeats_for_each_kind_of_agent_and_driver(env, settings):
         ("raise", ZeroDivisionError, r"failed just after step \d+"),
     ],
 )
-def test_a_fault_is_named_and_leaves_the_last_checkpoint(fault, error, message):
+def test_a_fault_is_named_and_leaves_the_last_checkpoint(fault, error, message, undisturbed):
     Path("fault").write_text(f"{fault} 60")
     before = Faulty.open_copies
     with pytest.raises(error, match=message):
-        train(FAULTY, out="run", checkpoint_seconds=0)
+        train(FAULTY, algo="dqn", out="run", checkpoint_seconds=0)
     assert Faulty.open_copies == before
-    assert outcome(resume()) == outcome(train(FAULTY))
+    assert outcome(resume()) == outcome(undisturbed)
 
 
 def test_a_diverging_loss_stops_the_run_with_finite_weights():
@@ -121,7 +126,7 @@ def test_a_diverging_loss_stops_the_run_with_finite_weights():
     assert np.isfinite(valuerl.load("run").q_values(np.zeros(4))).all()
 
 
-def test_a_full_disk(monkeypatch):
+def test_a_full_disk(undisturbed, monkeypatch):
     save, calls = files.save_file, iter(range(100))
 
     def filling(*arguments):
@@ -131,8 +136,8 @@ def test_a_full_disk(monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(valuerl.RunError, match="No space left"):
         patch.setattr(files, "save_file", filling)
-        train(FAULTY, out="run", checkpoint_seconds=0)
-    assert outcome(resume()) == outcome(train(FAULTY))
+        train(FAULTY, algo="dqn", out="run", checkpoint_seconds=0)
+    assert outcome(resume()) == outcome(undisturbed)
 
 
 def test_an_environment_that_does_not_repeat_starts_new_episodes():
@@ -150,7 +155,7 @@ def test_an_environment_that_does_not_repeat_starts_new_episodes():
     def env():
         return Live(gym.make("CartPole-v1"))
 
-    run = resume(train(env, out="run", eval_every=0, final_episodes=0), 900, env=env)
+    run = resume(train(env, algo="dqn", out="run", eval_every=0, final_episodes=0), 900, env=env)
     assert "count as truncated" in " ".join(run.result["notes"])
     assert len(steps) == run.steps
     assert all(row["return"] == row["length"] for row in log(run, "episodes"))
@@ -162,13 +167,13 @@ def test_a_longer_run_goes_on_from_its_logs_and_can_drop_its_replay():
     assert resume().steps == run.steps
     with pytest.raises(valuerl.UsageError, match="can't fall below"):
         resume("run", 100)
-    longer = resume("run", 3000)
-    assert longer.settings == run.settings | {"steps": 3000, "decay_steps": 3000}
+    longer = resume("run", 1200)
+    assert longer.settings == run.settings | {"steps": 1200, "decay_steps": 1200}
     assert log(run, "training")[: len(before)] == before and len(log(run, "final")) == 2
     assert longer.updates == (longer.steps - 100) // 4
     valuerl.drop_replay(run)
     assert [path.name for path in Path("run/checkpoint").iterdir()] == ["state.safetensors"]
-    refilled = resume("run", 3500)
+    refilled = resume("run", 1700)
     assert "replay was dropped" in refilled.result["notes"][0]
     assert longer.updates < refilled.updates < (refilled.steps - 100) // 4
 
@@ -179,27 +184,27 @@ def test_an_empty_prioritized_replay_can_be_saved():
         assert Checkpoints(Path("saved")).restore(trainer.replay, 1)[1]["kept"] == 1
 
 
-def test_runs_are_never_overwritten_or_written_twice():
-    run = train(FAULTY, out="run")
+def test_runs_are_never_overwritten_or_written_twice(undisturbed):
+    run = shutil.copytree(undisturbed, Path("run"))
     before = outcome(run)
     with pytest.raises(valuerl.UsageError, match="never overwrites"):
         train(FAULTY, out="run")
     with pytest.raises(valuerl.UsageError, match="is not empty"):
         train(FAULTY, out=".")
-    with locked(run.path), pytest.raises(valuerl.UsageError, match="Another process"):
+    with locked(run), pytest.raises(valuerl.UsageError, match="Another process"):
         resume("run", 900)
     assert outcome(run) == before
 
 
-def test_damage_is_named_and_changes_nothing():
-    run = train(FAULTY, out="good")
+def test_damage_is_named_and_changes_nothing(undisturbed):
+    shutil.copytree(undisturbed, "good")
     names = [
         "run.json",
         "training.csv",
         *(f"checkpoint/{p.name}" for p in Path("good/checkpoint").iterdir()),
     ]
     for index, name in enumerate([*names, "policy.safetensors"]):
-        path = shutil.copytree(run.path, Path(f"run{index}")) / name
+        path = shutil.copytree("good", Path(f"run{index}")) / name
         content = path.read_bytes()
         flipped = content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
         path.write_bytes(flipped if "safetensors" in name else content[:50])

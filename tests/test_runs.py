@@ -15,6 +15,9 @@ from valuerl.runs import device, progress
 from valuerl.runs.plan import plan_new
 from valuerl.training import trainer
 
+train_dqn = partial(
+    train, algo="dqn"
+)  # Where any algorithm will do: it is traced in half the time.
 RULE = """
 import pathlib, valuerl
 pathlib.Path("imported").touch()
@@ -44,7 +47,7 @@ def test_the_kept_policy(keep):
 
     # The pay depends on the evaluation alone, and peaks at the sixth.
     env = partial(Bandit, Discrete(2), lambda *_: -abs(len(seen) - 5))
-    run = train(env, out="run", keep=keep, eval_every=50, callback=note)
+    run = train_dqn(env, out="run", keep=keep, eval_every=50, callback=note)
     best = list(seen)[5]
     assert run.result["policy_step"] == (step := best if keep == "best" else run.steps)
     assert Path("run/policy.safetensors").read_bytes() == seen[step][1]
@@ -53,13 +56,13 @@ def test_the_kept_policy(keep):
 
 def test_a_callback_or_a_score_stops_the_run():
     for how in ({"callback": lambda evaluation: True}, {"stop_score": 1}):
-        run = train("CartPole-v1", **how)
+        run = train_dqn("CartPole-v1", **how)
         assert 300 <= run.steps < 340 and run.result["stopped_early"] and run.score > 0
     assert valuerl.resume(run, progress=False).steps == run.steps
 
 
 def test_going_on_after_an_early_stop_survives_a_crash():
-    run = train("CartPole-v1", eval_every=100, callback=lambda evaluation: True)
+    run = train_dqn("CartPole-v1", eval_every=100, callback=lambda evaluation: True)
     with pytest.raises(ZeroDivisionError):
         valuerl.resume(run, 400, callback=lambda evaluation: 1 / 0, progress=False)
     assert valuerl.resume(run, progress=False).steps >= 400
@@ -70,12 +73,12 @@ def test_a_signal_at_the_very_end_is_not_swallowed():
         signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        train("CartPole-v1", out="run", eval_every=600, final_episodes=0, callback=interrupt)
+        train_dqn("CartPole-v1", out="run", eval_every=600, final_episodes=0, callback=interrupt)
     assert Path("run/result.json").exists()
 
 
 def test_seeds_share_their_scheduled_steps():
-    runs = [train("CartPole-v1", seed=seed, log_every=5) for seed in (0, 1)]
+    runs = [train_dqn("CartPole-v1", seed=seed, log_every=5) for seed in (0, 1)]
     first, second = ([row["scheduled_step"] for row in log(run, "training")] for run in runs)
     assert first == second
     assert first[-2:] == ["560", "600"]  # A round can pass both 595 and 600.
@@ -83,7 +86,7 @@ def test_seeds_share_their_scheduled_steps():
 
 def test_tensorboard_logs():
     pytest.importorskip("tensorboardX")
-    (events,) = (train("CartPole-v1", tensorboard=True).path / "tensorboard").iterdir()
+    (events,) = (train_dqn("CartPole-v1", tensorboard=True).path / "tensorboard").iterdir()
     assert events.read_bytes().count(b"evaluation/return") == 2
 
 
@@ -192,7 +195,7 @@ def test_train_and_evaluate_print_one_json_object(cli):
 
 def test_plain_progress_lines(monkeypatch, capsys):
     monkeypatch.setattr(progress.Lines, "seconds_between", 0)
-    train("CartPole-v1", progress=True)
+    train_dqn("CartPole-v1", progress=True)
     last = capsys.readouterr().err.partition("Finished")[0].splitlines()[-1]
     assert all(part in last for part in ("/600 steps", "score", "steps/s", "left"))
 
@@ -226,7 +229,7 @@ def test_a_missing_gpu_is_refused_before_anything_is_written(monkeypatch):
 
 def test_a_run_from_a_gpu_resumes_without_one(monkeypatch, cli):
     monkeypatch.setattr(device, "has_accelerator", lambda: True)
-    run = train("CartPole-v1", out="run", device="gpu")
+    run = train_dqn("CartPole-v1", out="run", device="gpu")
     monkeypatch.setattr(device, "has_accelerator", lambda: False)
     status, _, errors = cli("resume", "run", "--steps", 2 * run.steps)
     assert status == 0 and "goes on with the CPU" in errors

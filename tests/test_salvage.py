@@ -52,12 +52,14 @@ def files():
     return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("fault", "cores"), [("raise", [0]), ("nan-observation", [0, 1])])
-def test_an_environments_error_saves_the_last_whole_round(fault, cores, monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "cores", "algo"), [("raise", [0], "dqn"), ("nan-observation", [0, 1], "auto")]
+)
+def test_an_environments_error_saves_the_last_whole_round(fault, cores, algo, monkeypatch):
     monkeypatch.setattr(trainer, "usable_cores", lambda: cores)
     Path("fault").write_text(f"{fault} 120")
     with pytest.raises((ZeroDivisionError, valuerl.RunError), match="valuerl resume run"):
-        train(FAULTY, out="run", eval_every=0)
+        train(FAULTY, algo=algo, out="run", eval_every=0)
     assert 440 < (steps := saved_steps()) < 490
     assert valuerl.load("run").act(np.zeros(4)) in (0, 1)
     before = log("run", "episodes")
@@ -88,7 +90,7 @@ def test_weights_that_diverge_are_never_saved(cores, eval_every, monkeypatch):
     monkeypatch.setattr(trainer, "usable_cores", lambda: cores)
     monkeypatch.setattr(Learner, "plan", diverging)
     with pytest.raises(valuerl.RunError, match="NaN or infinite"):
-        train(FAULTY, out="run", eval_every=eval_every)
+        train(FAULTY, algo="dqn", out="run", eval_every=eval_every)
     assert np.isfinite(valuerl.load("run").q_values(np.zeros(4))).all()
     if eval_every:
         assert 200 <= saved_steps() < 240
@@ -135,7 +137,7 @@ def test_weights_that_diverge_cost_no_evaluation_that_plays_beside_them(kept, mo
 
 
 def test_a_fresh_start_replaces_no_policy_and_no_log():
-    train(FAULTY, out="run", log_every=100)
+    train(FAULTY, algo="dqn", out="run", log_every=100)
     whole = outcome("run")
     shutil.rmtree("run/checkpoint")
     Path("run/result.json").unlink()
@@ -150,7 +152,7 @@ def test_a_fresh_start_replaces_no_policy_and_no_log():
 
 
 def test_a_budget_given_by_mistake_can_be_taken_back(cli):
-    train(FAULTY, out="run")
+    train(FAULTY, algo="dqn", out="run")
     Path("fault").write_text("SIGINT 100")
     status, _, errors = cli("resume", "run", "--steps", "1e8")
     steps = saved_steps()
@@ -175,7 +177,7 @@ def test_training_is_saved_before_the_final_episodes():
 
     on_disk = []
     with pytest.raises(valuerl.RunError, match="NaN"):
-        train("CartPole-v1", out="run", eval_env=armed, eval_every=0, keep_replay=False)
+        train("CartPole-v1", algo="dqn", out="run", eval_env=armed, eval_every=0, keep_replay=False)
     assert on_disk[0] >= 600
     run = resume(eval_env="CartPole-v1")
     assert run.steps == on_disk[0] and run.score > 0
@@ -183,7 +185,7 @@ def test_training_is_saved_before_the_final_episodes():
 
 
 def test_resume_mends_a_damaged_result_and_leaves_the_users_files():
-    run = train(FAULTY, out="run")
+    run = train(FAULTY, algo="dqn", out="run")
     theirs = [Path("run/checkpoint", name) for name in (".gitignore", "replay-notes.txt")]
     for path in theirs:
         path.write_text("mine")

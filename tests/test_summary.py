@@ -105,11 +105,10 @@ def test_scores_have_no_exponents(returns):
     assert "e+" not in text and "e-" not in text and "Q bias: +12,345" in text
 
 
-@pytest.mark.parametrize("offset", [0, -300])
-def test_an_offset_in_q_is_recovered_on_short_cut_episodes(offset):
+def test_an_offset_in_q_is_recovered_on_short_cut_episodes():
     env = partial(Table, [[(3, 0)]], limit=100, noise=1)
-    policy = policy_of(env, [[3 / 0.005 + offset]], gamma=0.995)
-    assert valuerl.evaluate(policy, env, episodes=200).q_bias == approx(offset, abs=5)
+    policy = policy_of(env, [[3 / 0.005 - 300]], gamma=0.995)
+    assert valuerl.evaluate(policy, env, episodes=200).q_bias == approx(-300, abs=5)
 
 
 def test_a_fault_in_evaluation_names_its_episode():

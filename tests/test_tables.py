@@ -248,7 +248,7 @@ def test_what_is_recorded_is_read_back_as_it_happened(seen, actions, seed):
 
 
 def test_masks_are_recorded_and_needed():
-    table, known = valuerl.record("random", "Taxi-v4", episodes=1, max_steps=9), None
+    table = valuerl.record("random", "Taxi-v4", episodes=1, max_steps=9)
     known = spaces_of(gym.make("Taxi-v4"))
     found, taxi = read_log(table, Settings(), known), gym.make("Taxi-v4").unwrapped
     assert (found.steps.mask == [*map(taxi.action_mask, found.steps.observation[0])]).all()

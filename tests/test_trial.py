@@ -139,7 +139,13 @@ def test_an_ignored_seed_is_a_warning(draw):
 
 def test_a_warning_is_heard_without_a_display():
     with pytest.warns(UserWarning, match="ignores its seed"):
-        valuerl.train(drawing(lambda: random.randrange(6)), steps=8, eval_every=0, progress=False)
+        train(
+            drawing(lambda: random.randrange(6)),
+            algo="dqn",
+            steps=8,
+            eval_every=0,
+            eval_max_steps=8,
+        )
 
 
 @pytest.mark.parametrize(
@@ -229,7 +235,7 @@ def test_resume_refuses_other_keywords_and_records_what_it_cannot_compare(monkey
         return plan_stored(RunFolder(run.path), 900, env, None, None).warnings
 
     register(sutton_barto_reward=False)
-    run, make = train("Pole-v0"), partial(gym.make, "Pole-v0")
+    run, make = train("Pole-v0", algo="dqn"), partial(gym.make, "Pole-v0")
     assert resumed(None) == ()
     assert "can't be compared in full" in resumed(partial(make, render_mode="rgb_array"))[0]
     for kwargs, name in [

@@ -184,7 +184,7 @@ def test_an_id_whose_entry_point_applies_a_lambda_wrapper_is_filmed(monkeypatch)
 
 def test_the_wrappers_and_env_kwargs_of_the_run_are_filmed():
     limit = [{"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 3}}]
-    run = train("CartPole-v1", wrappers=limit, env_kwargs={"sutton_barto_reward": True})
+    run = train("CartPole-v1", algo="dqn", wrappers=limit, env_kwargs={"sutton_barto_reward": True})
     assert watch(run.path).returns == [0]  # With this reward, only a fall counts.
     assert watch(run.path, wrappers=[]).returns == [-1]
 

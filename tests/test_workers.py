@@ -33,9 +33,9 @@ with deferred_interrupts(), closing(found.episode_pool(1, found.describe(), 1)) 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells of a parent's death.")
 def test_no_process_outlives_a_second_signal_or_a_killed_parent():
     cases = [
-        ("python", [signal.SIGTERM, signal.SIGINT]),
+        ("native", [signal.SIGKILL]),  # The slowest to end comes first.
         ("python", [signal.SIGKILL]),
-        ("native", [signal.SIGKILL]),
+        ("python", [signal.SIGTERM, signal.SIGINT]),
     ]
     family = []
     try:

@@ -30,7 +30,7 @@ def doubled(env):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     wrappers = [partial(TimeLimit, max_episode_steps=3), doubled]
-    return train("CartPole-v1", wrappers=wrappers, out=tmp_path_factory.mktemp("run"))
+    return train("CartPole-v1", algo="dqn", wrappers=wrappers, out=tmp_path_factory.mktemp("run"))
 
 
 def naming(run, wrappers):
