@@ -104,6 +104,14 @@ class Spaces:
             tracked=np.zeros((*batch, len(self.tracked))) if self.tracked else None,
         )
 
+    def stored_step(self, step: Step) -> Step:
+        """A view of it in which each frame stack has only its newest frame."""
+        observation = tuple(
+            np.moveaxis(x, -len(leaf.shape), 0)[-1] if leaf.stacked else x
+            for leaf, x in zip(self.leaves, step.observation, strict=True)
+        )
+        return step._replace(observation=observation)
+
     def blank_action(self, *batch: int) -> Shaped[np.ndarray, "..."]:
         return self.actions.blank(*batch)
 

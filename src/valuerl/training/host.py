@@ -144,14 +144,11 @@ class _Recorder:
 
     def __init__(self, pool: Pool, spaces: Spaces, request: Request) -> None:
         self._pool, self._spaces, self._steps = pool, spaces, request.steps
-        shape, now = request.exploration.shape[:2], pool.now
+        shape = request.exploration.shape[:2]
         record = spaces.blank_step(*shape, stored=True)
         figures = np.empty(shape, np.float32), np.empty(shape, bool)
         self.trajectory = Trajectory(spaces.blank_action(*shape), *figures, record)
-        newest = zip(spaces.leaves, now.observation, strict=True)
-        self.newest = now._replace(
-            observation=tuple(x[:, -1] if leaf.stacked else x for leaf, x in newest)
-        )
+        self.newest = spaces.stored_step(pool.now)
         if request.cut:
             pool.cut(request.cut)  # type: ignore[attr-defined]
         self._copies = list(zip(record.arrays(), self.newest.arrays(), strict=True))

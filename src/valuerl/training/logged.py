@@ -52,9 +52,7 @@ class MixingTrainee(Trainee):
     def _rows(self, time: int, count: int, first_lane: int = 0) -> Rows:
         lanes = np.arange(first_lane, self.ring.num_envs) * self._stride
         places = (np.arange(time, time + count)[:, None] + lanes) % len(self._log)
-        steps, spaces = self._log.steps.rows(places), self.algorithm.spaces
-        pairs = zip(spaces.leaves, steps.observation, strict=True)
-        steps = steps._replace(observation=tuple(x[:, :, -1] if a.stacked else x for a, x in pairs))
+        steps = self.algorithm.spaces.stored_step(self._log.steps.rows(places))
         return Rows.of(self._log.action[places], steps, self.settings.clip_rewards)
 
     def _fill(self, scaling: bool) -> None:
