@@ -1,6 +1,6 @@
 """The driver for simulators outside JAX: one compiled call between their steps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,6 @@ from jaxtyping import Bool, Float, Shaped
 from valuerl.agents.algorithm import Algorithm
 from valuerl.arrays import Array, Observation
 from valuerl.envs.base import Source
-from valuerl.envs.native import NativePool
 from valuerl.envs.pool import EpisodeSeeds, Pool, Trace
 from valuerl.errors import RunError
 from valuerl.networks.pytree import from_named, to_named
@@ -70,20 +69,27 @@ class HostCollector:
         going = {r: _Recorder(self._pools[r], self._spaces[r], x) for r, x in requests.items()}
         outcomes: dict[int, Any] = {run: recorder.trajectory for run, recorder in going.items()}
         seen = {run: self._seen(recorder.newest) for run, recorder in going.items()}
-        # Every pool is sent its actions before any is waited for, so that they step at once.
-        phases = (_Recorder.send, _Recorder.step) if len(going) > 1 else (_Recorder.step,)
+
+        def fail(run: int, error: Exception) -> None:
+            outcomes[run] = error
+            del going[run], seen[run]
+
         for t, how in enumerate(np.moveaxis(exploration, -3, 0)):
             packed, self._carried, self._frames = self._act(
                 structure, weights, axis.stack(seen), how, self._carried, self._frames
             )
             acted = np.asarray(packed)
-            for phase in phases:
-                for run in list(going):
-                    try:
-                        phase(going[run], t, axis.pick(acted, run))
-                    except Exception as error:
-                        outcomes[run] = error
-                        del going[run], seen[run]
+            # Every pool is sent its actions before any is waited for, so that they step at once.
+            for run in list(going):
+                try:
+                    going[run].send(t, axis.pick(acted, run))
+                except Exception as error:
+                    fail(run, error)
+            for run in list(going):
+                try:
+                    going[run].receive(t)
+                except Exception as error:
+                    fail(run, error)
             if not going:
                 break
         return outcomes
@@ -144,6 +150,7 @@ class _Recorder:
 
     def __init__(self, pool: Pool, spaces: Spaces, request: Request) -> None:
         self._pool, self._spaces, self._steps = pool, spaces, request.steps
+        self._head_start = getattr(pool, "send", None)  # A native pool steps in its own threads.
         shape = request.exploration.shape[:2]
         record = spaces.blank_step(*shape, stored=True)
         figures = np.empty(shape, np.float32), np.empty(shape, bool)
@@ -154,27 +161,26 @@ class _Recorder:
         self._copies = list(zip(record.arrays(), self.newest.arrays(), strict=True))
 
     def send(self, t: int, acted: Float[np.ndarray, "envs n"]) -> None:
-        if isinstance(self._pool, NativePool):
-            self._pool.send(self._noted(t, acted))
+        actions, entropy, greedy, _ = self.trajectory
+        actions[t] = acted[:, :-2].reshape(actions.shape[1:])
+        entropy[t], greedy[t] = acted[:, -2], acted[:, -1]
+        self._actions = self._spaces.actions.to_env(actions[t])
+        if self._head_start:
+            self._call(self._head_start, t)
 
-    def step(self, t: int, acted: Float[np.ndarray, "envs n"]) -> None:
-        actions = self._noted(t, acted)
-        try:
-            self._pool.step(actions)
-        except Exception as error:
-            error.add_note(f"The environment failed just after step {self._step_count(t):,}.")
-            raise
+    def receive(self, t: int) -> None:
+        self._call(self._pool.step, t)
         for recorded, current in self._copies:
             recorded[t] = current
         if fault := self._spaces.fault(self._pool.now):
             raise RunError(f"At step {self._step_count(t + 1):,}, {fault}.")
 
-    def _noted(self, t: int, acted: Float[np.ndarray, "envs n"]) -> np.ndarray:
-        """Returns the actions, as the pool takes them."""
-        actions, entropy, greedy, _ = self.trajectory
-        actions[t] = acted[:, :-2].reshape(actions.shape[1:])
-        entropy[t], greedy[t] = acted[:, -2], acted[:, -1]
-        return self._spaces.actions.to_env(actions[t])
+    def _call(self, method: Callable[[np.ndarray], None], t: int) -> None:
+        try:
+            method(self._actions)
+        except Exception as error:
+            error.add_note(f"The environment failed just after step {self._step_count(t):,}.")
+            raise
 
     def _step_count(self, t: int) -> int:
         return self._steps + int((~self.trajectory.steps.first[:t]).sum())
