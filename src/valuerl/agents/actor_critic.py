@@ -29,9 +29,11 @@ class ActorCritic(Algorithm):
 
     @property
     def most_entropy(self) -> float:
-        """Of uniformly random actions."""
-        size = self.spaces.actions.size
-        return size * math.log(2) if self.spaces.actions.kind == "box" else math.log(size)
+        """Of uniformly random actions. Where they are mixed, of the amounts."""
+        actions = self.spaces.actions
+        if actions.kind == "discrete":
+            return math.log(actions.size)
+        return actions.amounts.size * math.log(2)
 
     def entropy_faults(self, target: float) -> Iterator[str]:
         if target > (most := self.most_entropy):

@@ -111,7 +111,7 @@ class BCQ(QLearning):
     def implied(self, chosen: Collection[str]) -> Recipe:
         choices = self.spaces.choices
         most = max(choices.sizes) if choices.factored else choices.size
-        is_narrow = sum(leaf.width for leaf in self.spaces.leaves) <= 4 and not self.settings.memory
+        is_narrow = self.spaces.width <= 4 and not self.settings.memory
         small = {"hidden": (64, 64)} if is_narrow else {}
         return super().implied(chosen) | small | {"threshold": 0.04 / most}
 

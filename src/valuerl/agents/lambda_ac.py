@@ -4,7 +4,6 @@ It is SAC's sampling actor on λ-returns that hold no entropy, so Q is an expect
 schedule: in place of a falling learning rate, the policy is the actor's running mean.
 """
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -153,25 +152,16 @@ class LambdaActorCritic(DelayedActorCritic):
     def implied(self, chosen: Collection[str]) -> Recipe:
         """A small budget speaks of a slow simulator, and many inputs make an update costly."""
         steps = OfBudget(1 / 8_000, least=2, most=8).of(self.settings.steps)
-        steps *= 2 if self.width > 200 else 1
+        steps *= 2 if self.spaces.width > 200 else 1
         ratio = {"steps_per_update": steps, "round_steps": 32 * steps}
         # Each weight moves at the optimiser's pace, so with more inputs an action moves further.
-        actor_rate = min(0.25, max(0.08, 8 / self.width))
+        actor_rate = min(0.25, max(0.08, 8 / self.spaces.width))
         return ratio | {"target_entropy": -self.size, "actor_rate": actor_rate}
 
     @property
     def size(self) -> int:
         """Of the Box."""
         return self.spaces.actions.amounts.size  # type: ignore[union-attr]
-
-    @property
-    def width(self) -> int:
-        """Of the inputs."""
-        return sum(leaf.width for leaf in self.spaces.leaves)
-
-    @property
-    def most_entropy(self) -> float:
-        return self.size * math.log(2)
 
     def conditions(self) -> Iterator[Condition]:
         yield from super().conditions()
@@ -180,13 +170,13 @@ class LambdaActorCritic(DelayedActorCritic):
         yield "bold", s.center_rewards, "with center_rewards"
         yield "forecast", self.bold, "with bold"
         yield "forecast", is_plain, "without memory, images or your network"
-        yield "forecast", self.width <= MOST_FORECAST, f"to at most {MOST_FORECAST} inputs"
+        yield "forecast", self.spaces.width <= MOST_FORECAST, f"to at most {MOST_FORECAST} inputs"
 
     def faults(self) -> Iterator[str]:
         yield from self.entropy_faults(self.target_entropy)
 
     def architecture_parts(self) -> dict[str, Any]:
-        forecasts = self.width if self.forecast else 0
+        forecasts = self.spaces.width if self.forecast else 0
         return {"epsilon": 1.0, "learned_alpha": True, "forecasts": forecasts}
 
     @property

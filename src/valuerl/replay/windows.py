@@ -64,7 +64,7 @@ class Window:
         def of_part(part: Int[Array, " states"]) -> Any:
             return function(*decisions_in(self.ring, self.rows, part, run))
 
-        width = max(USUAL_LAYER, sum(leaf.width for leaf in self.ring.spaces.leaves))
+        width = max(USUAL_LAYER, self.ring.spaces.width)
         most = max(FEWEST_STATES, (MOST_ON_GPU if has_accelerator() else MOST_ON_CPU) // width)
         parts = -(-slots.size // most)
         size = -(-slots.size // (parts * run)) * run

@@ -48,6 +48,11 @@ class Spaces:
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.leaves)
 
+    @property
+    def width(self) -> int:
+        """The network inputs that an observation makes."""
+        return sum(leaf.width for leaf in self.leaves)
+
     @cached_property
     def choices(self) -> Any:
         """The discrete parts of the actions, which a mask is about, or None."""

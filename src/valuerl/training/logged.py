@@ -22,7 +22,7 @@ class MixingTrainee(Trainee):
     def __init__(self, log: Log, *usual: Any) -> None:
         super().__init__(*usual)
         self._log, self._stride = log, -(-(len(log) - 1) // self.ring.num_envs)
-        width = max(32, sum(leaf.width for leaf in log.spaces.leaves)) * self.ring.num_envs
+        width = max(32, log.spaces.width) * self.ring.num_envs
         # Lanes overlap by a row or more, so that no step falls between two. Calls are of one size.
         calls = -(-(self._stride + 1) // max(1, MOST_AT_ONCE // width))
         self._piece = -(-(self._stride + 1) // calls)
