@@ -75,6 +75,13 @@ class AveragedActorCritic(GaussianActorCritic):
     def critic_outputs(cls, a: ForecastingArchitecture) -> int:
         return super().critic_outputs(a) + a.forecasts
 
+    def judged_with_forecast(
+        self, critic: Network, inputs: Inputs, action: Actions
+    ) -> tuple[Valuation, Float[Array, "batch forecasts"]]:
+        """Q(s, a) and f(s, a), from one pass."""
+        outputs, steps_left = self.estimate(critic, inputs, action)
+        return Valuation(outputs[:, 0], steps_left), outputs[:, 1:] / self.scale
+
     def exploring(self) -> Any:
         return replace(self, actor=self.explorer, explorer=None)
 
@@ -246,11 +253,11 @@ class LambdaActorCritic(DelayedActorCritic):
             judge, *chosen = self.judging(state, batch.next_observation, batch.next_mask, noise)
             target = batch.reward + batch.discount * self.value(judge, *chosen).centred
         model, decision = state.model, state.model.decision(batch.observation, batch.action)
-        said = [model.estimate(critic, *decision) for critic in model.critics]
-        losses = self.regress(model, batch, [Valuation(x[:, 0], left) for x, left in said], target)
+        said = [model.judged_with_forecast(critic, *decision) for critic in model.critics]
+        losses = self.regress(model, batch, [q for q, _ in said], target)
         if not self.forecast:
             return losses
-        misses = sum(self.miss(model, batch, x[:, 1:] / model.scale) for x, _ in said)
+        misses = sum(self.miss(model, batch, forecast) for _, forecast in said)
         return losses._replace(other=losses.other + self.if_bold(model, self.forecast, 0) * misses)
 
     def miss(self, model: Any, batch: Any, forecast: Float[Array, "batch inputs"]) -> PerSample:
