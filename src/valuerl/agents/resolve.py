@@ -56,6 +56,12 @@ class Task:
         is_table = all(leaf.kind == "category" for leaf in spaces.leaves) and not self.has_memory
         return "tabular" if is_table else "vector"
 
+    @property
+    def usual_auto(self) -> Recipe:
+        """What `auto` adds, where no log or stored policy decides that."""
+        is_mixed = self.spaces.actions.kind == "mixed"
+        return recipes.AUTO[self.kind] | (recipes.MIXED_AUTO if is_mixed else {})
+
 
 def check_given(given: Mapping[str, Any], optional: Collection[str] = ()) -> Recipe:
     """All that can be checked with no environment. Returns the explicit settings."""
@@ -89,10 +95,11 @@ def resolve(
     task = replace(task, has_memory=bool(explicit.get("memory")))
     preset = recipes.PRESETS.get(explicit.get("preset", ""), {})
     algo = explicit.get("algo") or recipes.default_algo(preset, task.kind)
-    auto = (task.auto or recipes.AUTO[task.kind]) if algo == "auto" else {}
-    auto = auto and auto | _open_ended(task.defaults | preset | explicit, task.kind)
-    is_mixed = auto and not task.auto and task.spaces.actions.kind == "mixed"
-    builds_on = "mixed-ac" if is_mixed else str(auto.get("builds_on", algo))
+    auto: Recipe = {}
+    if algo == "auto":
+        budget = _open_ended(task.defaults | preset | explicit, task.kind)
+        auto = (task.auto or task.usual_auto) | budget
+    builds_on = str(auto.get("builds_on", algo))
     kind = code.algo or catalog.built_in(builds_on)
     _check_actions(kind, algo, task.spaces)
 

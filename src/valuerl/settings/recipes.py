@@ -180,6 +180,7 @@ AUTO: dict[Kind, Recipe] = {
     "image-box": _AUTO
     | {"builds_on": "sac", "leap": 0.1, "normalize_images": True, "layer_norm": True, "n_step": 8},
 }
+MIXED_AUTO: Recipe = {"builds_on": "mixed-ac"}  # On top, where actions mix choices and amounts.
 
 # What a GRU changes in all those. Its batches are a few runs of steps, and so must be larger.
 _RECURRENT: Recipe = {"batch_size": 256, "steps_per_update": 32, "max_grad_norm": 10}
