@@ -40,7 +40,7 @@ def now(rate=0.0, noise=NO_NOISE, number=0):
 
 
 def setup(algo, critics, targets, env=lambda: Table([[(0, 0)] * 2] * 2), actor=None, **settings):
-    algorithm = plan_new(env, {"algo": algo, "hidden": (), **settings}).algorithm
+    algorithm = plan_new(env, {"algo": algo, "hidden": (), **settings}, may_step=False).algorithm
     state = algorithm.init(np.random.default_rng(0))
     model = replace(state.model, critics=critics, **({"actor": actor} if actor else {}))
     return algorithm, state._replace(model=model, targets=targets)
@@ -140,7 +140,7 @@ def test_with_both_parts_off_each_member_learns_as_double_dqn():
 def test_polyak_step_and_gradient_clipping():
     settings = {"tau": 0.25, "max_grad_norm": math.sqrt(2), "adam_epsilon": 1}
     algorithm, state = setup("dqn", (ONLINE,), (TARGET,), **settings)
-    state, _ = algorithm.update(state, BATCH, now(0.5))
+    state, _ = jax.jit(algorithm.update)(state, BATCH, now(0.5))
     # The weight's gradient is clipped to −1, and Adam's first step is rate × g / (|g| + ε).
     assert state.model.critics[0].output.weight[0, 0] == approx(1.25, rel=1e-4)
     assert state.targets[0].output.weight[0, 0] == approx(0.25 * 1.25, rel=1e-4)
@@ -184,9 +184,35 @@ def test_lambda_ac_is_bold_only_while_no_action_changes_a_length(steady, after, 
     horizon = Horizon(np.float32(10 * steady), np.float32(0))
     units = replace(state.model.units, deviation=np.float32(1), horizon=horizon)
     state = state._replace(model=replace(state.model, units=units))
-    losses = algorithm.loss(state, BOX_BATCH, now(0, [0, 0]))
+    losses = jax.jit(algorithm.loss)(state, BOX_BATCH, now(0, [0, 0]))
     assert losses.td.item() == approx(2 * (1 + 0.9 * after - 1) ** 2)
     assert losses.other.item() == approx(2 * 2 * miss)  # The change is (−1, 1).
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "tried", "pull"),
+    [
+        ("auto", {}, 2, 0.1 * (math.tanh(2) - 0.5)),
+        ("auto", {}, -2, 0),
+        ("auto", {"leap": 0}, 2, 0),
+        ("sac", {"leap": 0.3}, 2, 0.3 * (math.tanh(2) - 0.5)),
+    ],
+)
+def test_only_a_leap_to_a_better_try_takes_an_actor_off_a_plateau(algo, settings, tried, pull):
+    # Q = max(0, action − 0.5), so it has no slope at the actor's 0.
+    rise = Linear(np.float32([[0], [0], [1]]), np.float32([[-0.5]]))
+    critic = replace(table([1, 0, 0, 0]), hidden=(rise,), norms=(None,))
+    algorithm, state = setup(algo, (critic,), (critic,), box_bandit, **settings)
+
+    def actor_loss(actor, state, batch):
+        if algo == "sac":
+            learning = state._replace(model=replace(state.model, actor=actor))
+            return algorithm.loss(learning, batch, now(0, [0, tried])).other.sum()
+        model = replace(state.model, explorer=actor)
+        return algorithm.actor_loss(model, model.critics[0], batch, now(0, [0, tried]))[0]
+
+    gradient = jax.jit(jax.grad(actor_loss))(table([0, 0], [0, 0]), state, BOX_BATCH)
+    assert gradient.output.bias[0, 0] == approx(-pull, abs=1e-6)
 
 
 def test_td3_loss():
@@ -195,9 +221,9 @@ def test_td3_loss():
     algorithm, state = setup(
         "td3", critics, targets, box_bandit, table([0], [0]), target_noise_clip=0.3
     )
-    state = state._replace(extra=table([0], [math.atanh(0.5)]))
+    state, losses = state._replace(extra=table([0], [math.atanh(0.5)])), jax.jit(algorithm.loss)
     for noise, action in [(1, 0.7), (9, 0.8), (-9, 0.2)]:
-        td = algorithm.loss(state, BOX_BATCH, now(noise=[noise])).td
+        td = losses(state, BOX_BATCH, now(noise=[noise])).td
         assert td.item() == approx(2 * (1 + 0.9 * (4 + 2 * action) - 2) ** 2, rel=1e-5)
 
 
@@ -206,9 +232,8 @@ def test_td3_moves_its_actor_up_the_first_critic_and_its_targets_every_second_up
     settings = {"optimizer": "sgd", "tau": 0.5, "scale_rewards": False}
     algorithm, state = setup("td3", critics, critics, box_bandit, table([0], [0]), **settings)
     state = state._replace(extra=state.model.actor)
-    first, second = (
-        jax.jit(algorithm.update)(state, BOX_BATCH, now(0.01, [0], n))[0] for n in (0, 1)
-    )
+    update = jax.jit(algorithm.update)
+    first, second = (update(state, BOX_BATCH, now(0.01, [0], n))[0] for n in (0, 1))
     jax.tree.map(np.testing.assert_array_equal, first.targets, critics)
     assert not first.model.actor.output.bias.any()
     # The target is 1, so the first critic's slope falls by 0.01 × 2 × (2 − 1) × 0.5.
@@ -238,11 +263,16 @@ def test_pqn_returns_and_loss():
     rows = ring.blank_rows(7, 1)
     # An episode that a time limit cuts after three steps, and one that terminates after two.
     rows.reward[:, 0], rows.first[[0, 4]], rows.terminated[6] = (0, 1, 2, 4, 0, 2, 4), True, True
-    window = Window.of(ring, ring.add(ring.empty(), rows), np.array([1]), 6)
-    returns = algorithm.returns(state, window, now()).centred
-    assert returns[window.real].tolist() == [4.5, 6, 8, 5, 4]
+
+    @jax.jit
+    def valued(state, rows):
+        window = Window.of(ring, ring.add(ring.empty(), rows), np.array([1]), 6)
+        return algorithm.returns(state, window, now()).centred, window.real
+
+    returns, real = jax.device_get(valued(state, rows))
+    assert returns[real].tolist() == [4.5, 6, 8, 5, 4]
     lesson = Lesson(*BATCH[:4], Valuation(3 * ONE))
-    assert algorithm.loss(state, lesson, now()).td.item() == 3**2 / 2
+    assert jax.jit(algorithm.loss)(state, lesson, now()).td.item() == 3**2 / 2
 
 
 @pytest.mark.parametrize(
@@ -266,7 +296,8 @@ def test_iqn_loss(cvar, mask, after):
     tau, next_tau = np.array(jax.random.uniform(now().key, (2, 1, 2)))[:, 0]
     errors = [(t, 1 + 0.9 * after(u) - (4 - 3 * ramp(t))) for t in tau for u in next_tau]
     terms = [abs(t - (e < 0)) * (e**2 / 2 if abs(e) < 1 else abs(e) - 0.5) for t, e in errors]
-    assert algorithm.loss(state, batch, now()).td.item() == approx(sum(terms) / 2, rel=1e-5)
+    td = jax.jit(algorithm.loss)(state, batch, now()).td
+    assert td.item() == approx(sum(terms) / 2, rel=1e-5)
 
 
 def ramp(tau):
