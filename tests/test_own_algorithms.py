@@ -30,6 +30,7 @@ from valuerl.agents.catalog import built_in
 from valuerl.agents.models import Acted
 from valuerl.agents.q_learning import QModel
 from valuerl.agents.rules import DQN, SoftQ
+from valuerl.networks.pytree import to_named
 from valuerl.runs.plan import plan_new
 from valuerl.settings.recipes import ALGORITHMS
 
@@ -47,6 +48,18 @@ def heir_of(parent, **members):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_subclass_that_changes_nothing_passes_the_rehearsal_and_begins_as_its_parent(name):
+    def beginning(algo):
+        algorithm = plan_new(env_for(parent), BRIEF | {"algo": algo}).algorithm
+        names = {"algo": "", "builds_on": ""}
+        weights = to_named(algorithm.init(np.random.default_rng(0)))
+        return algorithm.settings.in_use() | names, dict(algorithm), algorithm.architecture, weights
+
+    parent = built_in(name)
+    np.testing.assert_equal(beginning(heir_of(parent)), beginning(name))
+
+
+@pytest.mark.parametrize("name", ["rainbow", "pqn", "td3"])
 def test_a_subclass_that_changes_nothing_repeats_its_parent(name):
     parent = built_in(name)
     runs = [train(env_for(parent), BRIEF, algo=algo) for algo in (name, heir_of(parent))]
