@@ -25,12 +25,12 @@ def test_soft_value_and_policy_of_a_bandit():
 
 
 def test_discrete_sac_at_the_softmax_equals_soft_q_and_is_at_its_optimum():
-    rng = np.random.default_rng(0)
+    rng, slope = np.random.default_rng(0), jax.jit(jax.grad(eq.policy_value))
     for alpha in (0.05, 0.2, 3.0):
         q = rng.normal(size=5).astype(np.float32)
         best = eq.policy_value(q / alpha, q, alpha)
         assert best == approx(eq.soft_value(q, alpha), abs=1e-5)
-        assert abs(jax.grad(eq.policy_value)(q / alpha, q, alpha)).max() < 1e-5
+        assert np.abs(slope(q / alpha, q, alpha)).max() < 1e-5
         others = rng.normal(size=(50, 5)).astype(np.float32) * 3
         assert (eq.policy_value(others, np.tile(q, (50, 1)), alpha) < best).all()
 
@@ -52,14 +52,15 @@ def test_kl_has_its_direction():
 
 
 def test_illegal_actions_count_nowhere_and_make_no_nan():
+    @jax.jit
     def figures(q, legal):
         q = eq.mask_illegal(q, legal)
         kl = eq.kl_divergence(eq.mask_illegal(jnp.ones(len(q)), legal), q)
         return jnp.stack([q.max(), eq.soft_value(q, 1e-3), kl, eq.entropy(eq.softmax(q))])
 
-    legal = jnp.array([True, True, False])
-    assert figures(jnp.array([1.0, 0, 100]), legal) == approx(figures(jnp.array([1.0, 0]), None))
-    assert jnp.isfinite(jax.jacobian(figures)(jnp.array([1.0, 0, 100]), legal)).all()
+    legal = np.array([True, True, False])
+    assert np.array(figures(a(1, 0, 100), legal)) == approx(np.array(figures(a(1, 0), None)))
+    assert np.isfinite(jax.jit(jax.jacobian(figures))(a(1, 0, 100), legal)).all()
 
 
 def test_squashed_gaussian_density():

@@ -1,5 +1,6 @@
 """Whole runs on problems with known answers."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
@@ -22,7 +23,6 @@ def q_table(policy, states):
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
-        ("dqn", WIDE),
         ("dqn", WIDE | {"tau": None, "target_period": 50}),
         ("ddqn", WIDE),
         ("mutual-ddqn", WIDE | {"members": 3, "acting": "mean"}),
@@ -41,11 +41,10 @@ def test_q_matches_value_iteration_under_a_time_limit(algo, settings):
     assert q_table(run.policy, 3)[legal] == approx(exact[legal], abs=0.02)
 
 
+# The test above shows it for the rules and iqn, and for pqn without a trace.
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
-        ("dqn", {}),
-        ("iqn", {"acting_atoms": 8}),
         ("pqn", ROLLOUTS),
         ("td3", {}),
         ("lambda-ac", {"optimizer": "adam"}),
@@ -81,7 +80,9 @@ def test_iqn_learns_a_gamble_and_shuns_it_under_cvar():
 
     env = partial(Gamble, [[(0, None), (30, None)]])
     settings = CONVERGE | WIDE | {"algo": "iqn", "hidden": (16, 16), "learning_rate": 0.005}
-    neutral, averse = (train(env, settings, cvar=cvar).policy for cvar in (1, 0.3))
+    averse = train(env, settings, cvar=0.3).policy
+    unafraid = replace(averse.model.architecture, cvar=1.0)
+    neutral = valuerl.Policy(replace(averse.model, architecture=unafraid), averse.conditions)
     assert averse.q_values(0) == approx([50, 30], abs=3)
     assert (neutral.act(0), averse.act(0)) == (0, 1)
 

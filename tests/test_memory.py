@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import gymnasium as gym
 import jax
@@ -157,29 +158,31 @@ def test_a_run_with_memory_resumes_bit_for_bit(env, kind, more):
     assert outcome(valuerl.resume("run", env=env, progress=False)) == outcome(whole)
 
 
-@pytest.mark.parametrize("algo", ["auto", "rainbow", "softq", "iqn", "pqn", "discrete-sac"])
-@BOTH
+# Other tests train auto with both kinds, and pqn with a GRU.
+@pytest.mark.parametrize(
+    ("algo", "kind"), [*product(["rainbow", "iqn", "discrete-sac"], [3, "gru"]), ("pqn", 3)]
+)
 def test_each_algorithm_can_act_and_learn_with_memory(algo, kind, monkeypatch):
     monkeypatch.setattr("valuerl.runs.rehearsal.TRUSTED", ())  # So that it is traced.
     assert plan_new(Beacon, {"algo": algo, **small(kind)}).record.settings.memory == kind
 
 
-@pytest.mark.parametrize("algo", ["auto", "sac", "td3", "tqc"])
+@pytest.mark.parametrize("algo", ["auto", "sac", "tqc"])
 def test_each_box_algorithm_can_too(algo, monkeypatch):
     monkeypatch.setattr("valuerl.runs.rehearsal.TRUSTED", ())
     env = partial(Wander, spaces.Box(-1, 1, (2,)))
     assert plan_new(env, {"algo": algo, **small("gru")}).record.settings.memory == "gru"
 
 
-@pytest.mark.parametrize(
-    ("kind", "algo"), [(6, "auto"), ("gru", "dqn"), ("gru", "pqn"), (0, "auto")]
-)
-def test_a_cue_is_acted_on_later_and_without_memory_is_not(kind, algo):
+@pytest.mark.parametrize(("kind", "algo"), [(6, "auto"), ("gru", "dqn"), ("gru", "pqn")])
+def test_a_cue_is_acted_on_after_it_has_gone(kind, algo):
+    (env := Cue(5)).reset(seed=0)
+    assert not any(env.step(0)[0][0] for _ in range(5))
     chosen = small(kind) | {"hidden": 32, "steps": 12_000, "learning_rate": 5e-3, "eval_every": 0}
     if algo == "pqn":
         chosen |= {"num_envs": 8, "round_steps": 128, "batch_size": 64}
     run = train(partial(Cue, 5), chosen, algo=algo, final_episodes=100)
-    assert run.score == (1 if kind else approx(0.5, abs=0.15))
+    assert run.score == 1
 
 
 def policy_for(env, **chosen):

@@ -171,7 +171,7 @@ def test_a_bad_optimiser_is_refused(given, message):
         plan_new(partial(gym.make, "CartPole-v1"), given)
 
 
-def test_an_infinite_bound_is_not_trained():
+def test_an_infinite_bound_is_neither_trained_nor_taken_for_a_divergence():
     eqx = pytest.importorskip("equinox")
 
     class Bounded(eqx.Module):
@@ -180,10 +180,10 @@ def test_an_infinite_bound_is_not_trained():
         def __call__(self, observation):
             return jnp.minimum(observation, self.high)
 
-    given = {"network": lambda space, key: Bounded(space.high)}
-    algorithm = plan_new("CartPole-v1", given, may_step=False).algorithm
-    encoder = algorithm.create_model(np.random.default_rng(0)).critics[0].encoder
-    assert list(encoder.constants.arrays) == ["high"] and not encoder.weights
+    settings = {"algo": "dqn", "steps": 200, "eval_every": 0, "final_episodes": 0}
+    run = train("CartPole-v1", network=lambda space, key: Bounded(space.high), **settings)
+    encoder = run.policy.model.critics[0].encoder
+    assert run.updates and list(encoder.constants.arrays) == ["high"] and not encoder.weights
 
 
 def test_an_encoder_that_cannot_be_converted_gets_one_message():
@@ -193,15 +193,3 @@ def test_an_encoder_that_cannot_be_converted_gets_one_message():
     policy = valuerl.Policy(plan.algorithm.create_model(np.random.default_rng(0)), plan.conditions)
     with pytest.raises(valuerl.UsageError, match=r"can't be converted to ONNX.*pure_callback"):
         valuerl.export(policy, "policy.onnx")
-
-
-def test_an_infinite_constant_is_no_divergence():
-    eqx = pytest.importorskip("equinox")
-
-    class Clipped(eqx.Module):
-        high: jax.Array
-
-        def __call__(self, observation):
-            return jnp.minimum(observation, self.high)
-
-    assert train("CartPole-v1", network=lambda space, key: Clipped(jnp.asarray(space.high))).updates

@@ -20,7 +20,7 @@ from valuerl.networks.shrinking import shrunk, shrunk_leaf
 from valuerl.replay.windows import Window
 from valuerl.spaces.observations import Leaf
 
-UPDATE = jax.jit(Scaler.updated)
+UPDATE = jax.jit(lambda scaling, *seen: scaling.updated(*seen))
 
 
 def fitted(readings):
@@ -65,14 +65,14 @@ def test_scaling_keeps_the_order_and_agrees_between_numpy_and_jax():
         x = np.sort(np.float32(rng.standard_cauchy((250, 1)) ** 3), 0)
         scaled = jax.device_get(scaler)(x)
         assert (np.diff(scaled, axis=0) >= 0).all()
-        assert scaled == approx(np.array(scaler(jax.device_put(x))), abs=1e-4)
+        assert scaled == approx(np.array(jax.jit(Scaler.__call__)(scaler, x)), abs=1e-4)
 
 
 def test_an_image_loses_its_background_and_its_unit():
     images = np.ones((2, 2, 2, 1), np.float32)
     images[0, 0, 0] = 3
     for unit in (1, 1e-3):
-        scaled = ImageScaler.create(2, 2, 1).updated(unit * images)(unit * images)
+        scaled = UPDATE(ImageScaler.create(2, 2, 1), unit * images)(unit * images)
         assert np.ravel(scaled) == approx([2, 0, 0, 0, -2, 0, 0, 0], abs=1e-3)
 
 
@@ -82,7 +82,7 @@ def test_an_image_loses_its_background_and_its_unit():
 )
 def test_rewards_are_centred_only_if_they_vary_and_lengths_do_not(rewards, steps, scale, centre):
     horizon = Horizon(np.float32(steps), np.float32(1))
-    units = RewardUnits.create().updated(np.float32([99, *rewards]), np.arange(3) > 0, horizon)
+    units = UPDATE(RewardUnits.create(), np.float32([99, *rewards]), np.arange(3) > 0, horizon)
     assert [units.scale, units.centre] == approx([scale, centre])
 
 
@@ -114,7 +114,7 @@ def test_damping_spares_smooth_features_and_turns_spikes_down():
     rows = np.float32(np.stack([np.sin(time / 20), rng.standard_normal(time.shape), spikes], -1))
     scaler, leaf = DampedScaler.create(3), Leaf((), "vector", (3,), "float32")
     for part in np.split(rows, 10):
-        scaler = updated_scaler(leaf, scaler, part)
+        scaler = jax.jit(updated_scaler, static_argnums=0)(leaf, scaler, part)
     assert np.ravel(scaler.volume) == approx([1, 0.34, 0.05], abs=0.03)
 
 
@@ -130,7 +130,7 @@ def test_the_slim_encoder_reads_the_mean_of_each_square(shape, axes):
 def test_a_rare_dim_pixel_outshines_a_bright_one_that_blinks():
     images = np.zeros((1000, 1, 3, 1), np.float32)
     images[0, 0, 0], images[::2, 0, 1], images[:, 0, 2] = 0.3, 1, 0.5
-    ball, score, wall = np.ravel(PixelScaler.create(1, 3, 1).updated(images)(images[:1]))
+    ball, score, wall = np.ravel(UPDATE(PixelScaler.create(1, 3, 1), images)(images[:1]))
     assert (ball, score, wall) == approx((0.3 / (0.0095 + 0.015), 0.5 / 0.515, 0), rel=0.01)
 
 
@@ -138,5 +138,5 @@ def test_a_rare_dim_pixel_outshines_a_bright_one_that_blinks():
 def test_a_constant_reward_has_no_deviation_however_the_sums_round(rows):
     rewards, real = np.full(rows + 8, -1, "f4"), np.arange(rows + 8) >= 8
     horizon = Horizon(np.float32(100), np.float32(0))
-    units = jax.jit(RewardUnits.updated)(RewardUnits.create(), rewards, real, horizon)
+    units = UPDATE(RewardUnits.create(), rewards, real, horizon)
     assert (units.deviation, units.scale, units.centred) == (0, 1, False)

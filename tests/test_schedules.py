@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from probes import TINY, Counter, Table, log, one_round, outcome, train, trainee_for
@@ -14,7 +15,7 @@ from valuerl.training import schedules
 
 
 def algorithm(**given):
-    return plan_new(Counter, {"algo": "dqn", **given}).algorithm
+    return plan_new(Counter, {"algo": "dqn", **given}, may_step=False).algorithm
 
 
 def settings(**given):
@@ -136,5 +137,5 @@ def test_near_ties_are_tried_where_the_rewards_vary(deviation, expected):
     model.critics[0].output.weight[:], model.critics[0].output.bias[:] = 0, [0, 1]
     model = replace(model, units=replace(model.units, deviation=np.float32(deviation)))
     zeros = np.zeros((3, 1), np.float32)
-    acted = dqn.act(model, (zeros.repeat(2, 1),), None, Exploration(zeros, None, zeros))
+    acted = jax.jit(dqn.act)(model, (zeros.repeat(2, 1),), None, Exploration(zeros, None, zeros))
     assert acted.entropy == approx(expected, abs=1e-3)

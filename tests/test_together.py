@@ -51,24 +51,35 @@ def q_values(run, **code):
     return valuerl.load(run, **code).q_values(np.full(4, 0.1))
 
 
-@pytest.mark.parametrize("settings", [{}, {"algo": "rainbow"}, {"network": equinox_encoder}])
-def test_runs_match_lone_ones_fail_alone_and_resume(settings):
+@pytest.mark.parametrize(
+    ("settings", "stops"),
+    [
+        ({}, [True, False, True]),
+        # A group of the same size resumes these, and so compiles nothing more.
+        ({"algo": "rainbow"}, [True, True]),
+        ({"network": equinox_encoder}, [True, True]),
+    ],
+)
+def test_runs_match_lone_ones_fail_alone_and_resume(settings, stops):
     code = {"network": settings.get("network")}
     if code["network"]:
         pytest.importorskip("equinox")
-    alone = [train(FAULTY, SHORT | settings, seed=seed) for seed in range(3)]
+    given = [SHORT | settings | {"seed": seed} for seed in range(len(stops))]
+    alone = [train(FAULTY, one) for one in given]
 
     with ExitStack() as stack:
-        given = [SHORT | settings | {"seed": seed} for seed in range(3)]
         errors = run_together(
             [
-                assign_new(stack, FAULTY, given[seed], str(seed), False, callback=callback)
-                for seed, callback in enumerate([stopping, None, stopping])
+                assign_new(stack, FAULTY, one, str(n), False, callback=stopping if stop else None)
+                for n, (one, stop) in enumerate(zip(given, stops, strict=True))
             ]
         )
-    assert [type(error) for error in errors] == [AssertionError, type(None), AssertionError]
+    assert [error and type(error) for error in errors] == [
+        AssertionError if stop else None for stop in stops
+    ]
     with ExitStack() as stack:
-        stopped = [assign_stored(stack, RunFolder(Path(x)), None, False, FAULTY) for x in "02"]
+        folders = [RunFolder(Path(str(n))) for n in np.flatnonzero(stops)]
+        stopped = [assign_stored(stack, folder, None, False, FAULTY) for folder in folders]
         assert run_together(stopped) == [None, None]
     for seed, run in enumerate(alone):
         assert q_values(str(seed), **code) == approx(q_values(run, **code), abs=1e-3)
