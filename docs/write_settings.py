@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import get_args
 
 from valuerl.agents import catalog
+from valuerl.agents.rule import Rule
 from valuerl.settings import recipes
 from valuerl.settings.schema import Settings
 
@@ -25,11 +26,12 @@ OWN = """
 ## Each algorithm's own
 
 `valuerl train --algo NAME --help` lists them too. `auto` takes those of the algorithm that it
-builds on.
+builds on. The [rules](rules.md) are {rules}.
 
 | Setting | Meaning | Taken by | Unless set below |
 |---|---|---|---|
 """
+RULES = [algo for algo in recipes.ALGORITHMS if issubclass(catalog.built_in(algo), Rule)]
 DEFAULTS = """
 ## Defaults
 
@@ -38,7 +40,12 @@ task is *image-box* if it has an image, and else *box*. Otherwise *image* has an
 more, *grid* a smaller one, *tabular* only Discrete and MultiDiscrete observations and no memory,
 and *vector* is the rest. Atari also defaults to `clip_rewards` and its id's `sticky_actions`, and
 MinAtar to `sticky_actions` 0.1.
-Percentages are shares of `steps`. The default warm-up is at most half of `steps`.
+Percentages are shares of `steps`. The default warm-up is at most half of `steps`, except under a
+preset. The default round is at most a quarter of the replay, and at most a given `eval_every`.
+"""
+IMPLIED = """
+On *box*, `lambda-ac` and its kin [fit their updates to the budget](algorithms.md#lambda-ac).
+Where no table sets `hidden`, `bcq` takes (64, 64) for up to 4 inputs without memory.
 """
 
 
@@ -46,9 +53,15 @@ def shown(value):
     if not isinstance(value, recipes.OfBudget):
         return str(value)
     least = f", at least {value.least}" if value.least > 1 else ""
-    return f"{100 * value.share:g}%{least}" + (
+    return f"{100 * value.share:.3g}%{least}" + (
         f", at most {value.most}" if value.most < 10**9 else ""
     )
+
+
+def listed(algos):
+    if set(RULES) <= set(algos):
+        algos = ["rules", *(algo for algo in algos if algo not in RULES)]
+    return ", ".join(algos)
 
 
 def table(columns, names):
@@ -76,7 +89,8 @@ def own_settings():
     for algo in recipes.ALGORITHMS:
         for name, field in catalog.built_in(algo).model_fields.items():
             takers.setdefault(row(name, field, False, "{}"), []).append(algo)
-    return OWN + "".join(text.replace("{}", ", ".join(algos)) for text, algos in takers.items())
+    rows = (text.replace("{}", listed(algos)) for text, algos in takers.items())
+    return OWN.format(rules=", ".join(RULES)) + "".join(rows)
 
 
 def named_defaults():
@@ -86,7 +100,7 @@ def named_defaults():
     for cls in dict.fromkeys(parent for heir in classes for parent in catalog.lineage(heir)):
         own = dict(vars(cls).get("defaults", {}))
         kinds = {f" on *{kind}*": own.pop(kind) for kind in get_args(recipes.Kind) if kind in own}
-        heirs = ", ".join(catalog.name_of(heir) for heir in classes if issubclass(heir, cls))
+        heirs = listed([catalog.name_of(heir) for heir in classes if issubclass(heir, cls)])
         for where, recipe in ({"": own} | kinds).items():
             values = [f"`{name}` {shown(x)}" for name, x in recipe.items() if x is not None]
             rows += [f"| {heirs}{where} | {', '.join(values)} |\n"] if values else []
@@ -112,10 +126,10 @@ def page():
         in_recipes = name in recipes.SHARED or all(name in r for r in recipes.TEXTBOOK.values())
         text += row(name, field, in_recipes)
     text += own_settings()
-    textbook = {kind: recipes.SHARED | recipe for kind, recipe in recipes.TEXTBOOK.items()}
+    textbook = {"Any, unless set": recipes.SHARED, **recipes.TEXTBOOK}
     for title, content in [
         (DEFAULTS + "\n### Every algorithm", recipe_table(textbook)),
-        ("\n### What a name adds", named_defaults()),
+        ("\n### What a name adds", named_defaults() + IMPLIED),
         ("\n### What `auto` adds", recipe_table(recipes.AUTO)),
         ("\n### And when nothing fixes its budget", recipe_table(recipes.OPEN_ENDED)),
         ("\n### What a GRU changes, for algorithms with a replay", recipe_table(recipes.RECURRENT)),
