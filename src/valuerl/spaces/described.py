@@ -48,6 +48,11 @@ class Spaces:
     def has_images(self) -> bool:
         return any(leaf.kind == "image" for leaf in self.leaves)
 
+    @property
+    def width(self) -> int:
+        """The network inputs that an observation makes."""
+        return sum(leaf.width for leaf in self.leaves)
+
     @cached_property
     def choices(self) -> Any:
         """The discrete parts of the actions, which a mask is about, or None."""
@@ -103,6 +108,14 @@ class Spaces:
             first=np.zeros(batch, bool),
             tracked=np.zeros((*batch, len(self.tracked))) if self.tracked else None,
         )
+
+    def stored_step(self, step: Step) -> Step:
+        """A view of it in which each frame stack has only its newest frame."""
+        observation = tuple(
+            np.moveaxis(x, -len(leaf.shape), 0)[-1] if leaf.stacked else x
+            for leaf, x in zip(self.leaves, step.observation, strict=True)
+        )
+        return step._replace(observation=observation)
 
     def blank_action(self, *batch: int) -> Shaped[np.ndarray, "..."]:
         return self.actions.blank(*batch)
