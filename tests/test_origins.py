@@ -14,7 +14,8 @@ from test_answers import untrained
 import valuerl
 from valuerl.envs.native import NativePool
 from valuerl.envs.pool import EpisodeSeeds
-from valuerl.runs.plan import plan_new, plan_stored
+from valuerl.runs.plan import plan_new
+from valuerl.runs.resuming import plan_stored
 from valuerl.shipping.charts import charter
 from valuerl.spaces.observations import describe_observations
 from valuerl.spaces.origins import with_origin

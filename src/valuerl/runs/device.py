@@ -22,7 +22,7 @@ def wants_gpu(record: Record) -> bool:
     s, spaces = record.settings, record.spaces
     if s.device != "auto":
         return s.device == "gpu"
-    widths = [sum(leaf.width for leaf in spaces.leaves), *s.hidden, spaces.actions.size]
+    widths = [spaces.width, *s.hidden, spaces.actions.size]
     products = s.batch_size * sum(a * b for a, b in pairwise(widths))
     return spaces.has_images or products >= LEAST_PRODUCTS_FOR_GPU
 

@@ -164,17 +164,12 @@ def with_head_start(task: Task, explicit: Recipe, log: Log | None, start: Start 
             )
     elif start and not auto:
         defaults |= recipes.WARM
-        if is_auto and not start.is_of(_usual_auto(task)):
+        if is_auto and not start.is_of(task.usual_auto["builds_on"]):
             family = start.settings.get("builds_on", start.policy.model.architecture.family)
             auto = {"builds_on": family, "keep": "recent"}
         elif is_auto:
             defaults |= recipes.WARM_AUTO.get(task.kind, {})
     return replace(task, defaults=defaults, auto=auto)
-
-
-def _usual_auto(task: Task) -> str:
-    is_mixed = task.spaces.actions.kind == "mixed"
-    return "mixed-ac" if is_mixed else recipes.AUTO[task.kind]["builds_on"]
 
 
 def describe_log(log: Log) -> str:
