@@ -146,6 +146,10 @@ def test_fewer_steps_smaller_bias_and_smaller_losses_win(study):
         "absolute Q bias": "quick",
         "return lost to state noise": "quick",
     }
+    rows = sheets(analysed(study))["comparisons"].set_index("measure")
+    assert set(rows.variant) == {"slow"} and rows.probability["absolute Q bias"] == 0
+    assert rows.probability["raw return over training"] == 0
+    assert rows.probability["final raw return"] == 0.5  # All tie.
 
 
 def test_a_report_says_when_its_comparisons_are_too_many_for_its_seeds(study):

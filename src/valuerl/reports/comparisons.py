@@ -52,6 +52,12 @@ class Comparison:
         return self.pairing.first if first_wins else self.pairing.second
 
     @property
+    def probability(self) -> Estimate:
+        """That a seed of the first does better. It has no unit, so it serves when pooled too."""
+        sign, samples = 1 if self.measure.higher_wins else -1, self.pairing.samples.values()
+        return probability_of_improvement([(sign * a, sign * b) for a, b in samples])
+
+    @property
     def verdict(self) -> str:
         if self.outcome is None:
             return "too few seeds"

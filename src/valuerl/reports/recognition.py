@@ -15,6 +15,7 @@ from valuerl.reports.tables import Table
 PAGE = "report.html"
 _PAGE_MARKS = ('<a href="#findings">Findings</a>', '<h2 id="settings">Settings</h2>')
 _RUN, _PAIR = "env,variant,seed", "envs,variant,versus,fewest_seeds"
+_CHANCE = "probability,probability_low,probability_high"
 _HEADERS = {
     "summary": "env,variant,seeds,finished,failed,steps,final_episodes,capped_episodes,"
     "final_return,final_return_low,final_return_high,final_return_std,final_iqm,final_iqm_low,"
@@ -31,7 +32,7 @@ _HEADERS = {
     "comparisons": f"{_PAIR},measure,mean,versus_mean,p,adjusted_p,verdict,winner",
     "decisions": "env,variant,against,measure,seeds,difference,difference_low,difference_high,"
     "verdict,margin,against_env",
-    "improvement": f"{_PAIR},probability,probability_low,probability_high",
+    "improvement": f"{_PAIR},{_CHANCE}",
     "pooled": "variant,envs,runs,normalised_iqm,normalised_iqm_low,normalised_iqm_high",
 }
 _TABLE = re.compile(
@@ -55,6 +56,8 @@ def recognised(home: Path, names: Collection[str]) -> list[str]:
                 return _text(path).startswith("env,variant,trial,state,error,steps,score,folder")
             case ".csv":
                 header, usual = _text(path).partition("\n")[0], _HEADERS.get(path.stem)
+                if path.stem == "comparisons":  # Format 1 lacks these columns.
+                    header = header.removesuffix(f",{_CHANCE}")
                 more = header.removeprefix(f"{usual},").split(",")  # An algorithm's own figures.
                 is_longer = path.stem == "training" and header.startswith(f"{usual},")
                 return header == usual or (is_longer and all(f">{name}<" in page for name in more))

@@ -174,6 +174,7 @@ def _comparison_row(comparison: Comparison) -> Row:
         "adjusted_p": comparison.adjusted_p,
         "verdict": comparison.verdict,
         "winner": comparison.winner,
+        **_estimate_cells("probability", comparison.probability),
     }
 
 

@@ -178,14 +178,18 @@ def _comparisons(analysis: Analysis) -> Table:
             *(c.pairing.scope, c.measure.name, c.pairing.first, c.pairing.second),
             c.verdict if c.winner is None else f"favours {c.winner}",
             *map(number, c.pairing.means),
+            with_interval(c.probability),
             p_value(c.outcome.p) if c.outcome else MISSING,
             p_value(c.adjusted_p),
         ]
         for c in analysis.comparisons
     ]
-    caption = "Two-sided tests over seeds, with Holm's correction over all the rows that have a p."
+    caption = (
+        "Two-sided tests over seeds, with Holm's correction over all the rows that have a p. "
+        "The chance is that of a seed of the variant doing better, with an uncorrected interval."
+    )
     header = ["Environment", "Measure", "Variant", "Versus", "Verdict", "Mean", "Versus mean"]
-    return Table("Comparisons", caption, [*header, "p", "Adjusted p"], rows, labels=5)
+    return Table("Comparisons", caption, [*header, "Chance", "p", "Adjusted p"], rows, labels=5)
 
 
 def _robustness(analysis: Analysis, kind: str) -> Table:
