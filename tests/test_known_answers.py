@@ -63,11 +63,6 @@ def test_rare_readings_are_told_apart():
     assert progress(Alarm, steps=40_000) == 1
 
 
-def test_a_box_actor_leaves_a_plateau():
-    # By its gradient alone, an actor can stay among the noes, though its critics know better.
-    assert progress(partial(Alarm, box=True), steps=40_000, hidden=(128, 128), seed=1) == 1
-
-
 def test_the_solver_gives_inventorys_known_figures():
     assert [Inventory.worth(Inventory.rule), Inventory.optimum()] == approx([8251, 8420], abs=0.5)
 

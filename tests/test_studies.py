@@ -163,7 +163,8 @@ def test_built_in_studies_scale_down(name, cli):
     if "minatar" in name:
         pytest.importorskip("gymnax")
     jobs, _ = plan(cli("study", name, "--print")[1], steps=3000)
-    assert all(job.steps == 3000 and job.settings["warmup_steps"] <= 15 for job in jobs)
+    most = 60 if name == "mutual-atari-small" else 15  # Its warm-up is 2% of its budget.
+    assert all(job.steps == 3000 and job.settings["warmup_steps"] <= most for job in jobs)
 
 
 def test_the_papers_studies_share_their_runs():
