@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -51,13 +53,16 @@ def start_games(options: dict[str, Any], seeds: list[int]) -> tuple[Any, np.ndar
     return games, games.reset(seed=np.array(seeds))[0]
 
 
-def _single(options: dict[str, Any]) -> gym.Env:
+@cache  # Loading a game takes a tenth of a second, and keeps all other threads waiting.
+def _spaces(**options: Any) -> tuple[gym.Space, gym.Space]:
     from ale_py.vector_env import AtariVectorEnv
 
-    probe = AtariVectorEnv(num_envs=1, num_threads=1, **options)
-    spaces = probe.single_observation_space, probe.single_action_space
-    probe.close()
-    return SingleEnv(partial(start_games, options), *spaces, reseeds=True)
+    with closing(AtariVectorEnv(num_envs=1, num_threads=1, **options)) as probe:
+        return probe.single_observation_space, probe.single_action_space
+
+
+def _single(options: dict[str, Any]) -> gym.Env:
+    return SingleEnv(partial(start_games, options), *deepcopy(_spaces(**options)), reseeds=True)
 
 
 @dataclass(frozen=True)
