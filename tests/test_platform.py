@@ -29,23 +29,13 @@ def command(*words, before="", **variables):
     return subprocess.run(words, env=os.environ | variables, capture_output=True, timeout=200)
 
 
-@pytest.mark.parametrize(
-    ("python", "system", "machine", "expected"),
-    [
-        ("3.11", "linux", "x86_64", {"ale-py", "box2d"}),
-        ("3.13", "darwin", "arm64", {"ale-py", "box2d"}),
-        ("3.13", "linux", "aarch64", {"ale-py"}),
-        ("3.14", "linux", "x86_64", {"ale-py"}),
-        ("3.15", "darwin", "arm64", set()),
-    ],
-)
-def test_simulators_come_only_where_they_have_wheels(python, system, machine, expected):
+@pytest.mark.parametrize(("python", "has_wheels"), [("3.14", True), ("3.15", False)])
+def test_simulators_come_only_where_they_have_wheels(python, has_wheels):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    there = {"python_version": python, "sys_platform": system, "platform_machine": machine}
     requirements = map(Requirement, project["dependencies"])
-    taken = [r for r in requirements if not r.marker or r.marker.evaluate(there)]
-    names = {name for r in taken for name in (r.name, *r.extras)}
-    assert names & {"ale-py", "atari", "box2d"} == expected
+    there = {"python_version": python}
+    names = {r.name for r in requirements if not r.marker or r.marker.evaluate(there)}
+    assert [name in names for name in ("ale-py", "ufal.pybox2d")] == [has_wheels] * 2
 
 
 def test_cartpole_trains_and_is_filmed_with_no_optional_package():

@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from random import SystemRandom
-from typing import TypeVar
 
 import psutil
 
 from valuerl.cgroups import memory_left_in_cgroups
 
-T = TypeVar("T")
 GPU_SHARE = "0.9"  # Of its memory that a process may grow to. JAX's own limit is 0.75.
 
 
@@ -55,7 +53,7 @@ def on_cpu(wanted: bool = True) -> AbstractContextManager[None]:
     return jax.default_device("cpu") if wanted and allowed else nullcontext()
 
 
-def on_this_device(function: Callable[..., T]) -> Callable[..., T]:
+def on_this_device[T](function: Callable[..., T]) -> Callable[..., T]:
     """For another thread to call, which an `on_cpu` block would not reach."""
     accelerated = has_accelerator()
 
@@ -71,9 +69,7 @@ def start_jax(*, wide: bool = False) -> None:
 
     JAX reads these once in a process, so the first caller decides.
     """
-    # Sharing a small matrix between threads is slower. JAX 0.10 rounds sums one way on one thread
-    # and another on any more, so wide networks have two even on one core.
-    threads = max(2, len(usable_cores())) if wide else 1
+    threads = len(usable_cores()) if wide else 1  # Sharing a small matrix between them is slower.
     # A study's workers share one GPU, so none may take it all at once.
     variables = {"PJRT_NPROC": str(threads), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.

@@ -5,7 +5,7 @@ functions run on NumPy's arrays and on JAX's, in training, in a policy and in ON
 """
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +17,6 @@ from valuerl.networks.network import Network
 from valuerl.spaces.history import History
 
 Memory = Float[Array, "batch size"]
-M = TypeVar("M", bound=Model)
 
 
 def empty(model: Model, count: int) -> Memory:
@@ -57,7 +56,7 @@ def having_taken(a: Architecture, memory: Memory, action: Shaped[Array, "batch .
     return memory.__array_namespace__().concatenate(parts, 1)
 
 
-def recalled(model: M, seen: Observation | Memory) -> tuple[M, Observation]:
+def recalled[M: Model](model: M, seen: Observation | Memory) -> tuple[M, Observation]:
     """The model and the observation to act by. A model with memory has `seen` its memory."""
     a = model.architecture
     if not a.memory:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import optax
@@ -17,7 +17,6 @@ from valuerl.imports import find_code, home_of
 from valuerl.networks.pytree import retrained, trainable
 from valuerl.settings.schema import Resolved
 
-T = TypeVar("T")
 MakeOptimizer = Callable[[Any], optax.GradientTransformation]  # From a learning rate.
 
 
@@ -41,7 +40,7 @@ class Optimizer:
         """In one compiled call, since each array would otherwise compile one of its own."""
         return jax.jit(self.make(1.0).init)(trainable(weights))
 
-    def descend(
+    def descend[T](
         self,
         loss: Callable[[T], tuple[Float[Array, ""], Any]],
         weights: T,
@@ -66,7 +65,7 @@ class Optimizer:
         )
 
 
-def blended(old: T, new: T, share: Float[Array, ""] | float) -> T:
+def blended[T](old: T, new: T, share: Float[Array, ""] | float) -> T:
     """A Polyak step: the old weights, moved by this share of the way to the new."""
     return retrained(old, optax.incremental_update(trainable(new), trainable(old), share))
 

@@ -45,7 +45,7 @@ def _register_atari(wanted: str) -> None:
     except ModuleNotFoundError:
         if wanted.startswith("ALE/") or "NoFrameskip-" in wanted:
             raise UsageError(
-                f"{wanted} needs ale-py, which valuerl installs on Python 3.14 and older."
+                f"{wanted} needs ale-py, which valuerl installs only on Python 3.14."
             ) from None
     else:
         gym.register_envs(ale_py)

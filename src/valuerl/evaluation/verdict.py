@@ -101,7 +101,7 @@ def judge(
 
     def rises(earlier: np.ndarray, later: np.ndarray, among: int = 1) -> bool:
         change = mean(later.mean(0) - earlier.mean(0), among)
-        return change.value > notable and change.low > 0
+        return bool(change.value > notable and change.low > 0)
 
     if gain.value <= 0 and len(policy) > 1:
         return Verdict(

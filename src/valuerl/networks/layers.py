@@ -1,6 +1,6 @@
 """Dense layers. Weights are drawn with NumPy, which spares a compilation for each shape."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jaxtyping import Float
 from valuerl.arrays import Array
 from valuerl.networks.products import layer_product, product
 from valuerl.networks.pytree import pytree
-
-T = TypeVar("T")
 
 
 def initial_weights(rng: np.random.Generator, fan_in: int, *shape: int) -> Float[np.ndarray, "..."]:
@@ -94,7 +92,7 @@ def noise_size(networks: Any) -> int:
     return sum(sum(layer.weight.shape) for layer in layers)
 
 
-def perturb(networks: T, noise: Float[Array, " size"]) -> T:
+def perturb[T](networks: T, noise: Float[Array, " size"]) -> T:
     """Draw each noisy layer's weights: μ + σ · f(ε_in) f(ε_out), with f(x) = sign(x) √|x|."""
     unused = jnp.sign(noise) * jnp.sqrt(abs(noise))
 

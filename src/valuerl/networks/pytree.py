@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import numpy as np
-
-T = TypeVar("T")
 
 
 def static() -> Any:
@@ -16,7 +14,7 @@ def static() -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
@@ -35,7 +33,7 @@ def trainable(tree: Any) -> Any:
     return jax.tree.map(lambda x: None if _is_fixed(x) else x, tree, is_leaf=_is_fixed)
 
 
-def retrained(tree: T, trained: Any) -> T:
+def retrained[T](tree: T, trained: Any) -> T:
     """The tree with new values for its `trainable` part."""
     return jax.tree.map(lambda x, new: x if _is_fixed(x) else new, tree, trained, is_leaf=_is_fixed)
 
@@ -64,10 +62,10 @@ def to_named(tree: Any, prefix: str = "") -> dict[str, np.ndarray]:
     return {name: np.asarray(x) for name, x in by_name(tree, prefix).items()}
 
 
-def from_named(like: T, arrays: Mapping[str, np.ndarray], prefix: str = "") -> T:
+def from_named[T](like: T, arrays: Mapping[str, np.ndarray], prefix: str = "") -> T:
     return jax.tree.map_with_path(lambda path, _: arrays[_name(path, prefix)], like)
 
 
-def when(due: Any, change: Callable[[T], T], state: T) -> T:
+def when[T](due: Any, change: Callable[[T], T], state: T) -> T:
     """`lax.cond` as a loop of no or one turn: in place, and under `vmap` idle if no run is due."""
     return jax.lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (due, state))[1]

@@ -44,7 +44,7 @@ class Conditions:
     fingerprint: dict[str, str] = field(default_factory=dict)  # Of what `env` was made with.
 
 
-Seen = Observation | memory.Memory  # A policy with memory acts on that.
+type Seen = Observation | memory.Memory  # A policy with memory acts on that.
 
 
 def _q_values(model: Any, seen: Seen, *action: Array) -> Array:

@@ -6,7 +6,7 @@ stored before it existed. The defaults that users get are in `recipes` and in th
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -299,10 +299,7 @@ class Resolved(Settings):
         return self.model_dump(mode="json", include=self.model_fields_set)
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def validate(model: type[Model], values: Mapping[str, Any]) -> Model:
+def validate[Model: BaseModel](model: type[Model], values: Mapping[str, Any]) -> Model:
     """Check values against a pydantic model, and name the first mistake in one message."""
     for name in values:
         if name not in model.model_fields:

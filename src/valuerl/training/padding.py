@@ -1,7 +1,7 @@
 """Runs with different numbers of actions on one axis. Only the axis ever holds the padding."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from valuerl.agents.models import Model
 from valuerl.networks.network import Network
 from valuerl.spaces.described import Spaces
 
-T = TypeVar("T")
 ELEMENTWISE = ("adam", "adamw", "radam")  # Optimisers whose steps no further weight changes.
 
 
@@ -30,14 +29,14 @@ class Padding:
     shared: Spaces
     is_needed: bool  # By some run on the axis. Then all have `real_actions`.
 
-    def added(self, tree: T) -> T:
+    def added[T](self, tree: T) -> T:
         real = np.arange(self.shared.actions.size) < self.own.spaces.actions.size
         return self._converted(tree, self.own.spaces, self.shared, real)
 
-    def removed(self, tree: T) -> T:
+    def removed[T](self, tree: T) -> T:
         return self._converted(tree, self.shared, self.own.spaces, None)
 
-    def _converted(self, tree: T, before: Spaces, after: Spaces, real: np.ndarray | None) -> T:
+    def _converted[T](self, tree: T, before: Spaces, after: Spaces, real: np.ndarray | None) -> T:
         if not self.is_needed and before == after:
             return tree
 
