@@ -128,6 +128,7 @@ def lone(scale, python):
 def pytorch(scale, python):
     for each in (scale, scale.lone):
         games, settings = planned(each)
+        settings["replay_size"] //= 2 * len(games)  # Enough for its seconds.
         job = {"games": games, "settings": settings, "seconds": scale.seconds / 7}
         show(f"PyTorch, {len(games)} at once", peer(python, job, len(CORES), "torch_loop.py")[0])
 
@@ -193,11 +194,12 @@ if __name__ == "__main__":
     parser.add_argument("--peers", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     parser.add_argument("--num-envs", type=int, help="for each run, in place of the preset's")
+    parser.add_argument("--seconds", type=float, default=FULL.seconds, help="of a group's training")
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if unknown := {*arguments.parts} - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}.")
-    scale = REHEARSAL if arguments.rehearse else FULL
+    scale = REHEARSAL if arguments.rehearse else FULL._replace(seconds=arguments.seconds)
     scale.settings["precision"] = arguments.precision
     if arguments.num_envs:
         scale.settings["num_envs"] = arguments.num_envs
