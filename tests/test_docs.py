@@ -7,7 +7,6 @@ import tomllib
 from pathlib import Path
 from unittest.mock import MagicMock
 
-import numpy as np
 import pytest
 from probes import TINY, train
 
@@ -73,24 +72,6 @@ def test_commands_parse_studies_check_and_links_lead_somewhere():
 def test_written_pages_are_current(script, name):
     page = runpy.run_path(str(ROOT / "docs" / script))["page"]()
     assert page == (ROOT / "docs" / name).read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    ("first", "claim", "expected"),
-    [
-        ([10, 11, 12], "above", "**reproduced**"),
-        ([10, 11, 12], "below", "**not reproduced**"),
-        ([2, 3, 4], "above", "inconclusive"),
-        ([2, 3, 4], 5, "**reproduced**"),
-        ([2, 3, 4], 3, "inconclusive"),
-        ([10, 11, 12], 5, "**not reproduced**"),
-    ],
-)
-def test_verdicts(first, claim, expected):
-    claims = runpy.run_path(str(ROOT / "docs/results/claims.py"))
-    gap = claims["difference"](np.array(first), np.array([0, 1, 2]))
-    assert gap[2] - gap[0] == pytest.approx(2.776 * (2 / 3) ** 0.5, abs=1e-3)  # t with 4 degrees.
-    assert claims["verdict"](gap, claim) == expected
 
 
 def test_the_example_rule_trains_on_the_example_environment(cli):

@@ -1,35 +1,46 @@
-"""Copies what is worth keeping of finished studies into this folder: collect.py studies/NAME ..."""
+"""Copies what is worth keeping of studies into this folder: collect.py studies/NAME ..."""
 
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import pandas as pd
 from PIL import Image
 
 SEED = ["env", "variant", "seed"]
+SHEETS = ["summary.csv", "comparisons.csv", "decisions.csv", "robustness.csv", "pooled.csv"]
+PAIRS = ["tables/comparisons.md", "tables/decisions.md"]
 
 
 def collect(study):
-    scores = pd.read_csv(study / "scores.csv", index_col=SEED)
-    if (scores.status != "finished").any():
-        sys.exit(f"{study} has runs that did not finish. Run it again first.")
     out = Path(__file__).parent / study.name
-    (out / "figures").mkdir(parents=True, exist_ok=True)
-    for name in ("summary.csv", "comparisons.csv", "robustness.csv"):
+    shutil.rmtree(out, ignore_errors=True)
+    (out / "figures").mkdir(parents=True)
+    for name in (*SHEETS, *PAIRS):
         if (study / name).exists():
             shutil.copy(study / name, out)
     for figure in study.glob("figures/*.png"):
         Image.open(figure).convert("RGB").quantize().save(out / "figures" / figure.name)
 
-    episodes, training = (pd.read_csv(study / f"{name}.csv") for name in ("curves", "training"))
-    curves = episodes.groupby([*SEED, "scheduled_step"], sort=False)[["return", "clipped_return"]]
-    late = training[training.scheduled_step > training.scheduled_step.max() / 10]
+    planned = pd.read_csv(study / "scores.csv", index_col=SEED)
+    scores = planned[planned.status == "finished"]
+    if len(scores) < len(planned):
+        keep_records(study, scores.folder, out / "records.tar.xz")
     scores = scores.drop(columns=["seconds_to_solve", "wall_seconds", "folder"])
-    scores = scores.join(curves.mean().groupby(SEED).mean().add_suffix("_over_training"))
-    scores = scores.join(late.groupby(SEED).greedy_share.mean())
     scores.to_csv(out / "scores.csv", float_format="%.7g")
-    curves.mean().round(1).to_csv(out / "curves.csv")
+    episodes = pd.read_csv(study / "curves.csv").groupby([*SEED, "scheduled_step"], sort=False)
+    episodes[["return", "clipped_return"]].mean().round(1).to_csv(out / "curves.csv")
+
+
+def keep_records(study, folders, file):
+    """All but the weights of the finished runs, from which the study can go on elsewhere."""
+    records = [
+        x for run in folders for x in (study / run).rglob("*") if x.suffix in (".json", ".csv")
+    ]
+    with tarfile.open(file, "w:xz") as archive:
+        for path in (study / "study.json", *sorted(records)):
+            archive.add(path, path.relative_to(study.parent))
 
 
 if __name__ == "__main__":
