@@ -67,7 +67,7 @@ def pooled(claim):
     row = rows.set_index(["variant", "versus", "measure"]).loc[key]
     chance = Estimate(row.probability, row.probability_low, row.probability_high)
     said = {claim.variant: "better", claim.against: "worse"}.get(row.winner, "undecided")
-    return Finding(f"P = {with_interval(chance)}", f"{row.fewest_seeds} a game", said)
+    return Finding(f"P = {with_interval(chance)}", f"{row.fewest_seeds} or more a game", said)
 
 
 def at_one_look(claim):
