@@ -14,6 +14,12 @@ PAIRS = ["tables/comparisons.md", "tables/decisions.md"]
 
 
 def collect(study):
+    # First, so that a folder which is no study's fails before the published one is replaced.
+    planned = pd.read_csv(study / "scores.csv", index_col=SEED)
+    finished = planned[planned.status == "finished"]
+    scores = finished.drop(columns=["seconds_to_solve", "wall_seconds", "folder"])
+    episodes = pd.read_csv(study / "curves.csv").groupby([*SEED, "scheduled_step"], sort=False)
+
     out = Path(__file__).parent / study.name
     shutil.rmtree(out, ignore_errors=True)
     (out / "figures").mkdir(parents=True)
@@ -22,14 +28,9 @@ def collect(study):
             shutil.copy(study / name, out)
     for figure in study.glob("figures/*.png"):
         Image.open(figure).convert("RGB").quantize().save(out / "figures" / figure.name)
-
-    planned = pd.read_csv(study / "scores.csv", index_col=SEED)
-    scores = planned[planned.status == "finished"]
-    if len(scores) < len(planned):
-        keep_records(study, scores.folder, out / "records.tar.xz")
-    scores = scores.drop(columns=["seconds_to_solve", "wall_seconds", "folder"])
+    if len(finished) < len(planned):
+        keep_records(study, finished.folder, out / "records.tar.xz")
     scores.to_csv(out / "scores.csv", float_format="%.7g")
-    episodes = pd.read_csv(study / "curves.csv").groupby([*SEED, "scheduled_step"], sort=False)
     episodes[["return", "clipped_return"]].mean().round(1).to_csv(out / "curves.csv")
 
 
@@ -45,4 +46,4 @@ def keep_records(study, folders, file):
 
 if __name__ == "__main__":
     for folder in sys.argv[1:]:
-        collect(Path(folder))
+        collect(Path(folder).resolve())
