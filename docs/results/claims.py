@@ -84,8 +84,7 @@ def at_one_look(claim):
 def by_seed(study, measure):
     seeds = pd.read_csv(HERE / study / "scores.csv", index_col=["variant", "seed"])
     if measure in seeds:
-        unsolved = seeds.steps_to_solve.fillna(seeds.steps)
-        return seeds.assign(steps_to_solve=unsolved, q_bias=seeds.q_bias.abs())[measure]
+        return seeds[measure]
     sweep = pd.read_csv(HERE / study / "robustness.csv")
     sweep = sweep[sweep.kind == measure.removeprefix("return_lost_to_")]
     levels = sweep.pivot(index=seeds.index.names, columns="level", values="mean_return")
