@@ -12,7 +12,6 @@ from valuerl.reports.measures import MEASURES
 from valuerl.reports.significance import LEVEL, difference
 
 HERE = Path(__file__).parent
-ALIKE_RETURN = 50  # A quarter of the lander's solving score.
 
 
 class Claim(NamedTuple):
@@ -72,23 +71,12 @@ def pooled(claim):
 
 def at_one_look(claim):
     """By the rule of `[decide]`, for a study that had a fixed number of seeds."""
-    values = by_seed(claim.study, claim.measure)
-    ours, theirs = (values.xs(name, level="variant").to_numpy() for name in claim[1:3])
+    scores = pd.read_csv(HERE / claim.study / "scores.csv", index_col="variant")[claim.measure]
+    ours, theirs = (scores[name].to_numpy() for name in claim[1:3])
     sign = 1 if MEASURES[claim.measure].higher_wins else -1
-    margin = ALIKE_RETURN if claim.expected == "alike" else 0
-    said = verdict(sign * ours, sign * theirs, LEVEL, margin, len(ours))
+    said = verdict(sign * ours, sign * theirs, LEVEL, 0, len(ours))
     gap = Estimate(*map(float, difference(ours, theirs, LEVEL)))
     return Finding(with_interval(gap), str(len(ours)), str(said))
-
-
-def by_seed(study, measure):
-    seeds = pd.read_csv(HERE / study / "scores.csv", index_col=["variant", "seed"])
-    if measure in seeds:
-        return seeds[measure]
-    sweep = pd.read_csv(HERE / study / "robustness.csv")
-    sweep = sweep[sweep.kind == measure.removeprefix("return_lost_to_")]
-    levels = sweep.pivot(index=seeds.index.names, columns="level", values="mean_return")
-    return levels[0] - levels.drop(columns=0).mean(axis=1)
 
 
 def finding(claim):
