@@ -7,9 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from valuerl.figures import Estimate, with_interval
-from valuerl.reports.decisions import verdict
 from valuerl.reports.measures import MEASURES
-from valuerl.reports.significance import LEVEL, difference
 
 HERE = Path(__file__).parent
 
@@ -69,20 +67,8 @@ def pooled(claim):
     return Finding(f"P = {with_interval(chance)}", f"{row.fewest_seeds} or more a game", said)
 
 
-def at_one_look(claim):
-    """By the rule of `[decide]`, for a study that had a fixed number of seeds."""
-    scores = pd.read_csv(HERE / claim.study / "scores.csv", index_col="variant")[claim.measure]
-    ours, theirs = (scores[name].to_numpy() for name in claim[1:3])
-    sign = 1 if MEASURES[claim.measure].higher_wins else -1
-    said = verdict(sign * ours, sign * theirs, LEVEL, 0, len(ours))
-    gap = Estimate(*map(float, difference(ours, theirs, LEVEL)))
-    return Finding(with_interval(gap), str(len(ours)), str(said))
-
-
 def finding(claim):
-    if (HERE / claim.study / "decisions.csv").exists():
-        return decided(claim)
-    return pooled(claim) if (HERE / claim.study / "pooled.csv").exists() else at_one_look(claim)
+    return decided(claim) if (HERE / claim.study / "decisions.csv").exists() else pooled(claim)
 
 
 def table():
